@@ -1,0 +1,23 @@
+# Build from the repository's root: docker build -f infra/Dockerfile .
+FROM python:3.11-slim AS build
+RUN python -m venv /opt/stepseal
+WORKDIR /src
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY stepseal stepseal
+COPY producers producers
+COPY stream stream
+COPY projections projections
+RUN --mount=type=cache,target=/root/.cache/pip \
+    /opt/stepseal/bin/pip install -c constraints.txt ".[server]"
+
+FROM python:3.11-slim
+# A new volume takes its owner and mode from the folder that it is mounted over.
+RUN useradd --create-home --user-group --uid 10001 stepseal \
+    && install -d -o stepseal -g stepseal -m 700 /keys/all /keys/worker /keys/server /state \
+    && install -d -o stepseal -g stepseal -m 755 /projection
+COPY --from=build /opt/stepseal /opt/stepseal
+ENV PATH=/opt/stepseal/bin:$PATH PYTHONUNBUFFERED=1
+USER 10001:10001
+WORKDIR /home/stepseal
+ENTRYPOINT ["stepseal"]
+CMD ["--help"]
