@@ -1,0 +1,1 @@
+"""How steps get in."""

@@ -1,0 +1,52 @@
+"""Turns what a caller gave into the bytes that get published."""
+
+import os
+from collections.abc import Mapping
+from time import time_ns
+from typing import Any, NamedTuple
+
+from stepseal.core.errors import InvalidInput
+from stepseal.core.ids import keyed_step_id
+from stepseal.core.step import Step, check_size, check_step
+from stepseal.core.values import dumps, jsonable, to_datetime
+
+_FIELDS = frozenset(Step.model_fields)
+
+
+class Outgoing(NamedTuple):
+    session_id: str
+    step_id: str
+    body: bytes
+
+
+def prepare(step: Step | Mapping[str, Any]) -> Outgoing:
+    """Validate, salt and encode a step. Whatever this accepts, the sequencer accepts."""
+    if type(step) is not dict:
+        if not isinstance(step, Step | Mapping):
+            raise InvalidInput(f"a step is a Step or a mapping of its fields, not a {type(step).__name__}")
+        step = {name: getattr(step, name) for name in Step.model_fields} if isinstance(step, Step) else dict(step)
+    if not _FIELDS.issuperset(step):
+        unknown = ", ".join(sorted(repr(name) for name in step if name not in _FIELDS))
+        raise InvalidInput(f"a step has no field {unknown}; put fields of your own in metadata")
+
+    fields = jsonable(step)
+    if None in fields.values():
+        fields = {name: value for name, value in fields.items() if value is not None or name == "content"}
+    if "created_at" in fields:
+        try:
+            fields["created_at"] = to_datetime(step["created_at"]).isoformat()
+        except InvalidInput as error:
+            raise InvalidInput(f"created_at: {error}") from None
+    check_step(fields)
+
+    random = os.urandom(32).hex()
+    if "idempotency_key" in fields:
+        fields.pop("step_id", None)
+        step_id = keyed_step_id(fields["session_id"], fields["idempotency_key"])
+    else:
+        step_id = fields.setdefault("step_id", random[:32])
+    fields["salt"] = random[32:]
+    fields["logged_at"] = time_ns() // 1000
+    body = dumps(fields)
+    check_size(body)
+    return Outgoing(fields["session_id"], step_id, body)

@@ -1,0 +1,1 @@
+"""The record format and its checks. Nothing here does I/O."""

@@ -1,0 +1,40 @@
+"""Every error that stepseal raises on purpose. Each message says what to do next."""
+
+
+class StepsealError(Exception):
+    """The base class. `code` is stable; `exit_code` is what the command line exits with."""
+
+    code = "error"
+    exit_code = 2
+
+
+class InvalidInput(StepsealError, ValueError):
+    """A step, file, query or argument that can't be used. Nothing of it was written."""
+
+    code = "invalid_input"
+
+
+class NotFound(StepsealError, LookupError):
+    """No such ledger, session or step."""
+
+    code = "not_found"
+
+
+class ConfigurationError(StepsealError):
+    """A setting, key or topic is missing or unsafe."""
+
+    code = "configuration"
+
+
+class IntegrityError(StepsealError):
+    """What is stored is not what was sealed."""
+
+    code = "integrity"
+    exit_code = 1
+
+
+class LogUnavailable(StepsealError):
+    """The log could not be reached or written, or no worker sealed a step in time."""
+
+    code = "log_unavailable"
+    exit_code = 3

@@ -1,0 +1,182 @@
+"""What readers get back: recorded steps, and a session's trace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from pydantic import Field
+
+from stepseal.core.attestation import attested_writer
+from stepseal.core.control import Keyring
+from stepseal.core.entry import Break, Entry, Header, check_body, check_link
+from stepseal.core.errors import InvalidInput
+from stepseal.core.ids import audit_id
+from stepseal.core.merkle import leaf_hash
+from stepseal.core.step import Step, StepType, check_step, parse_object
+from stepseal.core.values import from_micros, jsonable, parse_time
+
+_TYPES = {member.value: member for member in StepType}
+
+
+class RecordedStep(Step):
+    """A step as sealed. If its bytes were altered or withheld, only the header's fields are set."""
+
+    step_id: str
+    created_at: datetime
+    metadata: dict[Any, Any]
+    step_number: int
+    audit_id: str
+    hash: str
+    prev_hash: str | None
+    received_at: datetime
+    attested_by: str | None = None
+    verified: bool
+    body: bytes | None = Field(default=None, exclude=True, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data."""
+        return {name: jsonable(value) for name, value in self if name != "body"}
+
+
+def recorded_step(header: Header, raw_header: bytes, body: bytes | None, keyring: Keyring) -> RecordedStep:
+    """`body` must already have been checked against the header."""
+    received_at = from_micros(header.received_ms * 1000)
+    fields: dict[str, Any] = {"agent_id": "", "step_type": "", "content": None, "created_at": received_at}
+    if body is not None:
+        published = parse_object(body)
+        check_step(published)
+        if published["session_id"] != header.session_id:
+            raise InvalidInput("it names another session")
+        fields |= {k: v for k, v in published.items() if k in Step.model_fields and v is not None}
+        if published.get("created_at"):
+            fields["created_at"] = parse_time(published["created_at"])
+        elif published.get("logged_at") is not None:
+            fields["created_at"] = from_micros(published["logged_at"])
+        step_type = fields["step_type"].lower()
+        fields["step_type"] = _TYPES.get(step_type, step_type)
+        fields["attested_by"] = attested_writer(body, keyring, header.index)
+    fields.setdefault("metadata", {})
+    fields.update(session_id=header.session_id, step_id=header.step_id, step_number=header.step_number)
+    return RecordedStep.model_construct(
+        **fields,
+        audit_id=audit_id(header.session_id or "", header.step_id or ""),
+        hash=leaf_hash(raw_header).hex(),
+        prev_hash=header.prev_hash,
+        received_at=received_at,
+        verified=True,
+        body=body,
+    )
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A session in order. From `break_index` (a position in `steps`) on, no step is `verified`."""
+
+    session_id: str
+    steps: list[RecordedStep]
+    break_index: int | None = None
+    expected_hash: str | None = None
+    actual_hash: str | None = None
+    problem: str | None = None
+
+    @property
+    def chain_valid(self) -> bool:
+        return self.problem is None
+
+    @property
+    def agent_id(self) -> str | None:
+        return next((step.agent_id for step in self.steps if step.agent_id), None)
+
+    @property
+    def duration(self) -> timedelta:
+        times = [step.created_at for step in self.steps if step.body is not None]
+        return max(times) - min(times) if times else timedelta()
+
+    @property
+    def outcome(self) -> Any:
+        """From the last `session_end`. The `sessions` view follows the same rule."""
+        for step in reversed(self.steps):
+            if step.step_type == StepType.SESSION_END:
+                for holder in (step.metadata, step.content):
+                    if isinstance(holder, dict) and holder.get("outcome") is not None:
+                        return holder["outcome"]
+                return step.content
+        return None
+
+    def broken(self, at: Break) -> "Trace":
+        """This trace with a break, unless it already has one as early."""
+        index = max(at.step_number - 1, 0)
+        if self.break_index is not None and self.break_index <= index:
+            return self
+        unverified = [step.model_copy(update={"verified": False}) for step in self.steps[index:]]
+        return Trace(self.session_id, self.steps[:index] + unverified, index, at.expected, at.actual, str(at))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data."""
+        return {
+            "session_id": self.session_id,
+            "agent_id": self.agent_id,
+            "outcome": self.outcome,
+            "duration_s": self.duration.total_seconds(),
+            "chain_valid": self.chain_valid,
+            "break_index": self.break_index,
+            "expected_hash": self.expected_hash,
+            "actual_hash": self.actual_hash,
+            "problem": self.problem,
+            "steps": [step.to_dict() for step in self.steps],
+        }
+
+
+def follow_chain(
+    session_id: str, links: Sequence[tuple[Header, bytes, bytes | None]], keyring: Keyring
+) -> Trace:
+    """Check a session's steps, each given as header, header bytes and body (None if withheld)."""
+    steps: list[RecordedStep] = []
+    first: Break | None = None
+    for length, (header, raw_header, body) in enumerate(links):
+        found = check_link(header, length, steps[-1].hash if steps else None)
+        if header.kind != "step" or header.session_id != session_id:
+            found, body = Break(length + 1, "the entry is not a step of this session"), None
+        if body is not None and (altered := check_body(header, body)):
+            found, body = found or altered, None
+        try:
+            steps.append(recorded_step(header, raw_header, body, keyring))
+        except InvalidInput as error:
+            found = found or Break(length + 1, f"what was sealed is not a valid step: {error}")
+            steps.append(recorded_step(header, raw_header, None, keyring))
+        first = first or found
+    trace = Trace(session_id, steps)
+    return trace.broken(first) if first else trace
+
+
+@dataclass(frozen=True)
+class RecordedEntry:
+    """One verified entry. Store `position` with your results and pass it as `after` to go on."""
+
+    position: str
+    partition: int
+    index: int
+    kind: str
+    session_id: str | None
+    hash: str
+    reason: str | None
+    step: RecordedStep | None
+    header: bytes
+    body: bytes
+
+
+def recorded_entry(position: str, header: Header, entry: Entry, keyring: Keyring) -> RecordedEntry:
+    step = recorded_step(header, entry.header, entry.body, keyring) if header.kind == "step" else None
+    return RecordedEntry(
+        position=position,
+        partition=header.partition,
+        index=header.index,
+        kind=header.kind,
+        session_id=header.session_id,
+        hash=leaf_hash(entry.header).hex(),
+        reason=header.reason,
+        step=step,
+        header=entry.header,
+        body=entry.body,
+    )
