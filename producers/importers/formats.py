@@ -1,0 +1,234 @@
+"""Tells what each record of a file is, and gives its steps an identity that a second import repeats."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from datetime import UTC, tzinfo
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from stepseal.core.errors import InvalidInput
+from stepseal.producers.importers import events
+from stepseal.producers.importers.exports import exported_step, is_export
+from stepseal.producers.importers.messages import Draft, is_message
+from stepseal.producers.importers.record import TOO_DEEP, Problem, Record, keep
+from stepseal.producers.importers.runs import Run, holds_messages, is_atif, read_run
+from stepseal.producers.importers.source import MAX_DOCUMENT_CHARS
+from stepseal.producers.importers.times import read_time
+from stepseal.producers.otlp.mapping import Recall
+from stepseal.producers.otlp.spans import is_trace_json, read_spans
+from stepseal.producers.otlp.staging import Staging
+
+DEFAULT_AGENT = "imported"
+_LISTS = ("simulations", "runs", "results", "conversations", "sessions", "steps", "events", "records", "data")
+
+# Keys already in ledgers depend on this spelling. Changing it would import old files again.
+_spell = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str).encode
+
+
+@dataclass(frozen=True)
+class Options:
+    agent: str | None = None
+    sources: Mapping[str, str] = field(default_factory=dict)
+    zone: tzinfo | None = UTC
+    date_order: str | None = None
+    encoding: str | None = None
+
+
+class Found(NamedTuple):
+    line: int | None
+    step: Draft
+    size: int
+    exported_hash: str | None = None
+
+
+@dataclass
+class Findings:
+    """What the person should be told about how a file was read."""
+
+    formats: list[str] = field(default_factory=list)
+    zoneless_times: int = 0
+    unnamed_agents: int = 0
+    spans: int = 0
+    spans_without_genai: int = 0
+
+
+def file_steps(
+    records: Iterable[Record | Problem], options: Options, findings: Findings, recall: Recall | None = None
+) -> Iterator[Found | Problem]:
+    with closing(_Reading(options, findings, recall)) as reading:
+        for record in records:
+            for each in [record] if isinstance(record, Problem) else reading.read(*record):
+                reading.damaged |= isinstance(each, Problem)
+                yield each
+        yield from reading.finish()
+
+
+def _is_transcript(items: list[Any]) -> bool:
+    """Messages that name their sessions are a log of many."""
+    return any(is_message(item) and not events.has_fields(item, "session_id") for item in items)
+
+
+class _Reading:
+    """What has to be remembered from one record of a file to the next. All that can grow is on disk."""
+
+    def __init__(self, options: Options, findings: Findings, recall: Recall | None) -> None:
+        self.damaged = False
+        self._options, self._findings, self._recall = options, findings, recall
+        self._repeats = sqlite3.connect("")  # A temporary file, once it outgrows the cache.
+        self._repeats.execute("CREATE TABLE repeats (digest BLOB PRIMARY KEY, n INTEGER) WITHOUT ROWID")
+        self._tool_names = events.ToolNames()
+        self._mapped: set[str] = set()
+        self._transcript: list[Any] = []
+        self._transcript_size = 0
+        self._staging: Staging | None = None
+
+    def close(self) -> None:
+        self._repeats.close()
+        if self._staging:
+            self._staging.close()
+
+    def read(self, line: int, value: Any) -> Iterator[Found | Problem]:
+        todo: list[tuple[Any, dict[str, Any], bool]] = [(value, {}, False)]
+        while todo:
+            value, outer, first = todo.pop()
+            try:
+                if inside := self._items(value):
+                    items, around = inside
+                    todo += [(item, around, n == 0) for n, item in reversed(list(enumerate(items)))]
+                else:
+                    yield from self._record(line, value, outer, first)
+            except InvalidInput as error:
+                yield Problem(line, str(error))
+            except RecursionError:
+                yield Problem(line, TOO_DEEP)
+
+    def finish(self) -> Iterator[Found | Problem]:
+        if self._transcript and self.damaged:
+            # The session is named after all its messages, so the mended file would be a second session.
+            yield Problem(None, "the messages are one transcript, which is imported once it has no bad line")
+        elif self._transcript:
+            yield from self._run(None, self._transcript, {}, False) or []
+        for step in self._staging.drain() if self._staging else ():
+            if self._options.agent and step["agent_id"].startswith("unknown_service"):
+                step["agent_id"] = self._options.agent
+            yield Found(None, step, len(_spell(step)))
+        for name in self._options.sources.keys() - self._mapped:
+            yield Problem(None, f"--map {name}: no record has a field {self._options.sources[name]!r:.60}")
+
+    def _items(self, value: Any) -> tuple[list[Any], dict[str, Any]] | None:
+        """The records inside a list or a wrapper such as {"runs": [...]}, and the wrapper's other fields."""
+        if isinstance(value, list):
+            return None if not value or _is_transcript(value) else (value, {})
+        if not isinstance(value, dict) or is_atif(value):
+            return None
+        for name in _LISTS:
+            if isinstance(items := value.get(name), list) and items and isinstance(items[0], dict):
+                if events.has_fields(value, "session_id", "step_type") or holds_messages(value):
+                    break
+                around = {key: each for key, each in value.items() if key != name}
+                return ([around | {"messages": items}], {}) if _is_transcript(items) else (items, around)
+        return None
+
+    def _record(self, line: int, value: Any, outer: dict[str, Any], first: bool) -> Iterable[Found | Problem]:
+        if value == []:
+            return []
+        if isinstance(value, list):
+            return self._run(line, value, outer, first) or []
+        if not isinstance(value, dict):
+            raise InvalidInput("not a JSON object")
+        if is_export(value):
+            self._note("stepseal export")
+            step = exported_step(value)
+            if step.get("created_at") is not None:
+                step["created_at"] = read_time(step["created_at"], self._options.date_order)
+            return [self._found(line, step, len(_spell(step)), str(value["hash"]))]
+        if is_trace_json(value):
+            return self._spans(line, value)
+        if self._options.sources:
+            value = events.rename(value, self._options.sources, self._mapped)
+        is_step = events.has_fields(value, "session_id", "step_type", "content")
+        if not is_step and (run := self._run(line, value, outer, first)) is not None:
+            return run
+        if outer:
+            value = events.inherit(value, outer, first)
+        if is_message(value) and not events.has_fields(value, "session_id"):
+            self._transcript_size += len(_spell(value))
+            if self._transcript_size > MAX_DOCUMENT_CHARS:
+                raise InvalidInput(
+                    "messages without a session_id make one transcript, which is limited to 256 MiB"
+                )
+            self._transcript.append(value)
+            return []
+        return self._event(line, value)
+
+    def _event(self, line: int, record: dict[str, Any]) -> Iterator[Found]:
+        own = events.is_own(record)
+        for step in events.event_steps(record, self._options.date_order):
+            self._note("steps" if own else "event log")
+            spelled = _spell(step).encode()
+            if "step_id" not in step and "idempotency_key" not in step:
+                digest = sha256(spelled).digest()[:16]
+                step["idempotency_key"] = f"import:{digest.hex()}:{self._repeat(digest)}"
+            if not own and not self._tool_names.fill(step) and self.damaged:
+                raise InvalidInput("this result names no tool, and its call may be on a bad line above")
+            yield self._found(line, step, len(spelled))
+
+    def _run(
+        self, line: int | None, value: Any, outer: dict[str, Any], first: bool
+    ) -> Iterator[Found] | None:
+        run = read_run(
+            {"messages": value} if isinstance(value, list) else value, outer, self._options.date_order
+        )
+        return run and self._run_steps(line, run, outer if first else {})
+
+    def _run_steps(self, line: int | None, run: Run, outer: dict[str, Any]) -> Iterator[Found]:
+        """Each key covers the run up to its step, so a transcript that has grown adds only its new end."""
+        self._note(run.format)
+        whole = sha256(_spell([run.name, run.steps]).encode()).digest()[:16]
+        repeat = self._repeat(whole)
+        session_id = (
+            run.name if run.unique else f"{run.name}-{whole.hex()[:16]}" + f"-{repeat}" * (repeat > 1)
+        )
+        if outer:
+            keep(run.steps[0]["metadata"], {"file": outer})
+        so_far = sha256()
+        for step in run.steps:
+            spelled = _spell(step).encode()
+            so_far.update(spelled)
+            step |= {
+                "session_id": session_id,
+                "idempotency_key": f"import:{so_far.hexdigest()[:32]}:{repeat}",
+            }
+            yield self._found(line, step, len(spelled))
+
+    def _spans(self, line: int, value: dict[str, Any]) -> list[Problem]:
+        spans, rejected = read_spans(value)
+        self._staging = self._staging or Staging(None, recall=self._recall)
+        self._staging.add(spans)
+        self._note("OTLP")
+        self._findings.spans += len(spans)
+        self._findings.spans_without_genai += sum(span.kind == "other" for span in spans)
+        return [Problem(line, reason) for reason in rejected]
+
+    def _found(self, line: int | None, step: Draft, size: int, exported_hash: str | None = None) -> Found:
+        """Options apply after the key is made, so other options can't make a second copy of a step."""
+        moment = step.get("created_at")
+        if moment is not None and moment.tzinfo is None:
+            step["created_at"] = moment.replace(tzinfo=self._options.zone)
+            self._findings.zoneless_times += 1
+        if step.get("agent_id") is None:
+            step["agent_id"] = self._options.agent or DEFAULT_AGENT
+            self._findings.unnamed_agents += 1
+        return Found(line, step, size, exported_hash)
+
+    def _repeat(self, digest: bytes) -> int:
+        """How many times the file has had this content, counting this one."""
+        upsert = "INSERT INTO repeats VALUES (?, 1) ON CONFLICT DO UPDATE SET n = n + 1 RETURNING n"
+        return int(self._repeats.execute(upsert, (digest,)).fetchone()[0])
+
+    def _note(self, form: str) -> None:
+        if form not in self._findings.formats:
+            self._findings.formats.append(form)

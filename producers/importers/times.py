@@ -1,0 +1,104 @@
+"""Times as logs and spreadsheets spell them."""
+
+import re
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from stepseal.core.errors import InvalidInput
+
+DATE_ORDERS = ("dmy", "mdy")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_NUMBER = re.compile(r"\d{9,19}(\.\d+)?|\d{1,7}(\.\d+)?")  # Eight digits are an ISO date.
+_OFFSET = re.compile(r"(?:utc|gmt)?([-+])(\d\d?)(?::?([0-5]\d))?", re.IGNORECASE)
+_SPELLED = re.compile(
+    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+    r"(?P<a>\d{1,4}|[a-z]{3,9})(?P<mark>[-/. ]) ?(?P<b>\d\d?|[a-z]{3,9})[-/., ] ?(?P<c>\d{1,4})"
+    r"(?:[t, ] ?(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    r" ?(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|(?:utc|gmt)?[-+]\d\d?:?(?:\d\d)?)?)?"
+)
+
+
+def parse_zone(name: str) -> tzinfo | None:
+    """An IANA name, an offset, or `local`, for which the result is None as in `datetime`."""
+    if name.lower() == "local":
+        return None
+    if name.lower() in ("utc", "gmt", "z"):
+        return UTC
+    try:
+        if offset := _OFFSET.fullmatch(name):
+            size = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+            return timezone(-size if offset[1] == "-" else size)
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InvalidInput(
+            f"{name!r:.60} is not a time zone: give one such as Europe/Paris, +02:00, UTC or local"
+        ) from None
+
+
+def read_time(value: Any, date_order: str | None = None) -> datetime:
+    """In UTC, or without a zone if the value names none."""
+    try:
+        moment = _read(value.strip() if isinstance(value, str) else value, date_order)
+        return moment.astimezone(UTC) if moment.tzinfo else moment
+    except InvalidInput:
+        raise
+    except (ValueError, TypeError, OverflowError, OSError):
+        raise InvalidInput(f"{value!r:.60} is not a time: write it like 2026-03-02T14:05:10Z") from None
+
+
+def _read(value: Any, date_order: str | None) -> datetime:
+    if isinstance(value, date):
+        return value if isinstance(value, datetime) else datetime.combine(value, time())
+    if type(value) in (int, float) or _NUMBER.fullmatch(value):
+        return _since_1970(float(value))
+    try:
+        return datetime.fromisoformat(value)
+    except ValueError:
+        return _spelled(value, date_order)
+
+
+def _since_1970(count: float) -> datetime:
+    if count < 1e8:
+        raise InvalidInput(
+            f"the time {count:g} is too small for seconds since 1970: if it is a spreadsheet's serial "
+            "number, format the column as a date and save again"
+        )
+    per_second = next((unit for unit in (1, 1e3, 1e6) if count < 1e11 * unit), 1e9)
+    return datetime.fromtimestamp(count / per_second, UTC)
+
+
+def _spelled(text: str, date_order: str | None) -> datetime:
+    found = _SPELLED.fullmatch(" ".join(text.lower().split()))
+    if not found:
+        raise ValueError(text)
+    a, b, c = found["a"], found["b"], found["c"]
+    if a.isdigit() and len(a) == 4:
+        year, month, day = a, b, c
+    elif _day_comes_first(text, a, b, date_order or ("dmy" if found["mark"] == "." else None)):
+        day, month, year = a, b, c
+    else:
+        month, day, year = a, b, c
+    hour = int(found["hour"] or 0)
+    if found["half"]:
+        hour = hour % 12 + 12 * (found["half"] == "pm")
+    return datetime(
+        int(year) + 2000 * (len(year) <= 2),
+        int(month) if month.isdigit() else _MONTHS.index(month[:3]) + 1,
+        int(day),
+        hour,
+        int(found["minute"] or 0),
+        int(found["second"] or 0),
+        int((found["fraction"] or "").ljust(6, "0")[:6]),
+        parse_zone(found["zone"]) if found["zone"] else None,
+    )
+
+
+def _day_comes_first(text: str, a: str, b: str, date_order: str | None) -> bool:
+    if not (a.isdigit() and b.isdigit()):
+        return a.isdigit()
+    if date_order:
+        return date_order == "dmy"
+    if int(a) != int(b) and max(int(a), int(b)) <= 12:
+        raise InvalidInput(f"{text!r:.60} could be day first or month first: add --date-order dmy or mdy")
+    return int(a) > 12

@@ -1,0 +1,208 @@
+"""Spans, read from OTLP's JSON form and from the forms that other tools save it in."""
+
+import base64
+import re
+from collections.abc import Iterator
+from datetime import UTC
+from typing import Any, Literal
+
+import msgspec
+
+from stepseal.core.errors import InvalidInput
+from stepseal.core.values import jsonable, to_micros
+from stepseal.producers.importers.record import label, lookup
+from stepseal.producers.importers.times import read_time
+
+Kind = Literal["model", "tool", "retrieval", "embedding", "evaluation", "agent", "chain", "other"]
+
+_ENVELOPES = ("resourceSpans", "resource_spans", "batches")
+_HEX = re.compile(r"(?:0x)?([0-9a-f]+)")
+_KIND_ATTRIBUTES = (
+    "openinference.span.kind",
+    "gen_ai.operation.name",
+    "traceloop.span.kind",
+    "llm.request.type",
+)
+_KINDS: dict[Kind, tuple[str, ...]] = {
+    "model": ("llm", "chat", "text_completion", "generate_content", "completion"),
+    "tool": ("tool", "execute_tool"),
+    "retrieval": ("retriever", "reranker", "retrieval", "rerank"),
+    "embedding": ("embedding", "embeddings"),
+    "evaluation": ("evaluator", "guardrail"),
+    "agent": ("agent", "invoke_agent"),
+}
+
+
+class Span(msgspec.Struct):
+    trace_id: str
+    span_id: str
+    parent_id: str | None
+    name: str
+    kind: Kind
+    start_ns: int
+    end_ns: int
+    attributes: dict[str, Any]
+    resource: dict[str, Any]
+    events: list[tuple[str, dict[str, Any]]]
+    error: str | None
+
+
+def is_trace_json(value: dict[str, Any]) -> bool:
+    """An export, or one span without its envelope."""
+    if any(name in value for name in _ENVELOPES[:2]):
+        return True
+    if isinstance(batches := value.get("batches"), list):
+        return any(isinstance(batch, dict) and "resource" in batch for batch in batches)
+    has_id = "spanId" in value or "span_id" in value or lookup(value, "context.span_id") is not None
+    return has_id and "attributes" in value and "name" in value
+
+
+def read_spans(document: dict[str, Any]) -> tuple[list[Span], list[str]]:
+    """The spans, and a reason for each that is unusable. A malformed envelope raises `InvalidInput`."""
+    spans, rejected = [], []
+    for number, (fields, resource) in enumerate(_unwrap(document), 1):
+        try:
+            spans.append(_span(fields, resource))
+        except InvalidInput as error:
+            rejected.append(f"span {number}: {error}")
+    return spans, rejected
+
+
+def _unwrap(document: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    if "attributes" in document and not any(name in document for name in _ENVELOPES):
+        yield document, _resource(document)
+    for batch in _objects(document, *_ENVELOPES):
+        resource = _resource(batch)
+        for scope in _objects(batch, "scopeSpans", "scope_spans", "instrumentationLibrarySpans"):
+            for fields in _objects(scope, "spans"):
+                yield fields, resource
+
+
+def _resource(holder: dict[str, Any]) -> dict[str, Any]:
+    """Only what names the session or the agent: a copy goes with every span."""
+    attributes = _attributes(lookup(holder, "resource.attributes"))
+    wanted = ("service.name", "session.id", "gen_ai.conversation.id", "gen_ai.agent.name")
+    return {name: text[:1024] for name in wanted if (text := label(attributes.get(name)))}
+
+
+def _objects(holder: dict[str, Any], *names: str) -> list[dict[str, Any]]:
+    items = lookup(holder, *names) or []
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise InvalidInput(f"{names[0]} must be a list of objects")
+    return items
+
+
+def _span(fields: dict[str, Any], resource: dict[str, Any]) -> Span:
+    trace_id = _id(lookup(fields, "traceId", "trace_id", "context.trace_id"), 16, "trace id")
+    span_id = _id(lookup(fields, "spanId", "span_id", "context.span_id"), 8, "span id")
+    if not trace_id or not span_id:
+        raise InvalidInput("its trace id or span id is missing or zero")
+    attributes = _attributes(fields.get("attributes"))
+    events = [
+        (jsonable(label(event.get("name")) or ""), _attributes(event.get("attributes")))
+        for event in _objects(fields, "events", "span_events")
+    ]
+    start_ns = _time_ns(lookup(fields, "startTimeUnixNano", "start_time_unix_nano", "start_time"))
+    end_ns = _time_ns(lookup(fields, "endTimeUnixNano", "end_time_unix_nano", "end_time"))
+    return Span(
+        trace_id=trace_id,
+        span_id=span_id,
+        parent_id=_id(lookup(fields, "parentSpanId", "parent_span_id", "parent_id"), 8, "parent id"),
+        name=jsonable(label(fields.get("name")) or "span")[:1024],
+        kind=_kind(attributes),
+        start_ns=start_ns or end_ns,
+        end_ns=max(start_ns, end_ns),
+        attributes=attributes,
+        resource=resource,
+        events=events,
+        error=jsonable(_error(fields.get("status"), attributes, events)),
+    )
+
+
+def _id(value: Any, size: int, what: str) -> str | None:
+    """OTLP/JSON spells ids in hex; protobuf's own JSON, which some tools save, in base64."""
+    if value in (None, ""):
+        return None
+    digits = _HEX.fullmatch(str(value).lower())
+    try:
+        raw = bytes.fromhex(digits[1]) if digits else base64.b64decode(value, validate=True)
+    except (ValueError, TypeError):
+        raw = b""
+    if len(raw) != size:
+        raise InvalidInput(f"its {what} is not {size} bytes in hex or base64")
+    return raw.hex() if any(raw) else None
+
+
+def _time_ns(value: Any) -> int:
+    try:
+        if isinstance(value, str) and not value.isdigit():
+            moment = read_time(value)
+            value = to_micros(moment if moment.tzinfo else moment.replace(tzinfo=UTC)) * 1000
+        if 0 <= (nanoseconds := int(value or 0)) < 2**63:
+            return nanoseconds
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise InvalidInput("a time is not in nanoseconds since 1970")
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    try:
+        plain = value if isinstance(value, dict) else _pairs(value or [])
+        return jsonable([[[[plain]]]])[0][0][0][0]  # type: ignore[no-any-return]  # Room to sit inside a step.
+    except InvalidInput:
+        raise
+    except (AttributeError, TypeError, ValueError, OverflowError, RecursionError):
+        raise InvalidInput("its attributes are not a list of keys and values") from None
+
+
+def _pairs(pairs: list[Any]) -> dict[str, Any]:
+    return {str(pair.get("key", "")): _any_value(pair.get("value") or {}) for pair in pairs}
+
+
+def _any_value(value: dict[str, Any]) -> Any:
+    for name, inner in value.items():
+        match name.replace("_v", "V"):
+            case _ if inner is None:
+                continue
+            case "intValue":
+                return int(inner)
+            case "doubleValue":
+                return float(inner)
+            case "arrayValue":
+                return [_any_value(each) for each in inner.get("values") or []]
+            case "kvlistValue":
+                return _pairs(inner.get("values") or [])
+            case "stringValue" | "boolValue" | "bytesValue":
+                return inner
+    return None
+
+
+def _kind(attributes: dict[str, Any]) -> Kind:
+    stated = [str(attributes[name]).lower() for name in _KIND_ATTRIBUTES if name in attributes]
+    for word in stated:
+        for kind, words in _KINDS.items():
+            if word in words:
+                return kind
+    if stated:
+        return "chain"
+    if "gen_ai.tool.name" in attributes:
+        return "tool"
+    if "gen_ai.request.model" in attributes or "gen_ai.input.messages" in attributes:
+        return "model"
+    return "other"
+
+
+def _error(status: Any, attributes: dict[str, Any], events: list[tuple[str, dict[str, Any]]]) -> str | None:
+    code = str(lookup(status, "code", "status_code")).upper()
+    if code not in ("2", "ERROR", "STATUS_CODE_ERROR") and "error.type" not in attributes:
+        return None
+    raised: Any = next((fields for name, fields in reversed(events) if name == "exception"), {})
+    described = ": ".join(
+        filter(None, (label(raised.get(f"exception.{part}")) for part in ("type", "message")))
+    )
+    return (
+        label(lookup(status, "message", "description"))
+        or described
+        or label(attributes.get("error.type"))
+        or "failed"
+    )

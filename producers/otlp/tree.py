@@ -1,0 +1,84 @@
+"""What a span's place in its trace decides: its session, its agent, and whether it repeats another."""
+
+from collections import defaultdict
+
+import msgspec
+
+from stepseal.producers.otlp.spans import Kind
+
+
+class Node(msgspec.Struct, array_like=True):
+    """What is remembered of a span, for those of its trace that come late."""
+
+    parent_id: str | None
+    kind: Kind
+    session: str | None
+    agent: str | None
+    has_tokens: bool
+    has_messages: bool
+    error: str | None
+
+
+class Place(msgspec.Struct):
+    session: str | None
+    agent: str | None
+    counts_tokens: bool
+    tells_messages: bool
+    tells_error: bool
+
+
+def places(nodes: dict[str, Node], new: set[str]) -> dict[str, Place]:
+    """Several layers often describe one model call. The innermost tells it, unless an outer one has.
+
+    `has_tokens` and `has_messages` of a node that is not new say that it did tell them.
+    """
+    order = _parents_first(nodes)
+    in_call: dict[str, set[str]] = defaultdict(set)  # Told by a model span within the same model call.
+    below: dict[str, set[str]] = defaultdict(set)  # Told by any span below.
+    errors: dict[str, str] = {}
+    for span_id, parent_id in reversed(order):
+        node = nodes[span_id]
+        if parent_id is not None:
+            below[parent_id] |= below[span_id] | _tellable(node)
+            if node.kind in ("model", "chain", "other"):
+                in_call[parent_id] |= in_call[span_id] | (_tellable(node) if node.kind == "model" else set())
+            if error := node.error or errors.get(span_id):
+                errors[parent_id] = error
+
+    found: dict[str, Place] = {}
+    told_above: dict[str | None, set[str]] = {None: set()}
+    for span_id, parent_id in order:
+        node, parent = nodes[span_id], found.get(parent_id or "")
+        above = told_above[parent_id]
+        told_above[span_id] = (
+            set() if node.kind == "tool" else above if span_id in new else above | _tellable(node)
+        )
+        tells = _tellable(node) - above - (in_call if node.kind == "model" else below)[span_id]
+        found[span_id] = Place(
+            session=node.session or (parent.session if parent else None),
+            agent=node.agent or (parent.agent if parent else None),
+            counts_tokens="tokens" in tells,
+            tells_messages="messages" in tells,
+            tells_error=node.error is not None and node.error != errors.get(span_id),
+        )
+    return found
+
+
+def _tellable(node: Node) -> set[str]:
+    return {name for name, has in (("tokens", node.has_tokens), ("messages", node.has_messages)) if has}
+
+
+def _parents_first(nodes: dict[str, Node]) -> list[tuple[str, str | None]]:
+    """Each span with its parent, or with None if that is absent or would close a cycle."""
+    children = defaultdict(list)
+    for span_id, node in nodes.items():
+        children[node.parent_id].append(span_id)
+    order: dict[str, str | None] = {}
+    for root in [*(span_id for span_id, node in nodes.items() if node.parent_id not in nodes), *nodes]:
+        todo: list[tuple[str, str | None]] = [(root, None)]
+        while todo:
+            span_id, parent_id = todo.pop()
+            if span_id not in order:
+                order[span_id] = parent_id
+                todo += [(child, span_id) for child in children[span_id]]
+    return list(order.items())

@@ -1,0 +1,60 @@
+import pytest
+
+from stepseal.core.errors import InvalidInput
+from stepseal.producers.importers.rows import read_rows
+
+ROWS = [
+    {"tier": "gold", "floor": 1234.5, "zip": "01234", "open": True, "stock": 3},
+    {"tier": "new", "floor": 390.0, "zip": "99999", "open": False, "stock": None},
+]
+
+
+@pytest.fixture
+def rows(tmp_path):
+    def rows(text, **options):
+        (tmp_path / "table").write_text(text, "utf-8")
+        return read_rows(tmp_path / "table", **options)
+
+    return rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tier,floor,zip,open,stock\ngold,1234.5,01234,true,3\nnew,390,99999,false,\n",
+        "\ufeffFloors\n\ntier,floor,zip,open,stock\r\n"
+        ' gold ,"1,234.5",01234,TRUE,3\r\nnew,390,99999,FALSE,n/a',
+        "tier;floor;zip;open;stock\ngold;1.234,5;01234;true;3\n;;;;\nnew;390;99999;false\n",
+        "tier;floor;zip;open;stock\ngold;1\u00a0234,5;01234;true;3\nnew;390;99999;false;\n",
+        '{"rows": [{"tier": "gold", "floor": 1234.5, "zip": "01234", "open": true, "stock": 3},\n'
+        '{"tier": "new", "floor": 390.0, "zip": "99999", "open": false, "stock": null}]}',
+    ],
+)
+def test_a_table_has_the_same_typed_rows_however_it_was_saved(rows, text):
+    assert repr(rows(text)) == repr(ROWS)
+
+
+def test_a_number_that_reads_both_ways_needs_the_decimal_mark(rows):
+    text = "tier;floor\ngold;1,250\n"
+    with pytest.raises(InvalidInput, match=":2: 1,250 in column 'floor'"):
+        rows(text)
+    assert [rows(text, decimal=mark)[0]["floor"] for mark in ",."] == [1.25, 1250]
+
+
+def test_a_table_of_one_column_or_with_an_unnamed_index_keeps_its_header(rows):
+    assert rows("tier\ngold\nnew\n") == [{"tier": "gold"}, {"tier": "new"}]
+    assert rows(",tier\n0,gold\n") == [{"column_1": 0, "tier": "gold"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tier,floor\ngold,12,5\nnew,3,5\n", ":2: 3 cells under 2 columns"),
+        ("tier,tier\na,b\n", "two columns named 'tier'"),
+        ("tier,zip,floor\ngold,1,5\nTotal,,5\n", ":3: this looks like a row of totals"),
+        ('{"a": 1}\n[2]\n', ":2: a row must be a JSON object"),
+    ],
+)
+def test_a_faulty_table_is_refused_with_its_line(rows, text, message):
+    with pytest.raises(InvalidInput, match=message):
+        rows(text)
