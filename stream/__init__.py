@@ -1,0 +1,1 @@
+"""The log, embedded or on Kafka, and the sequencer that writes it."""

@@ -1,0 +1,1 @@
+"""Checking a ledger, and proving parts of it to others."""

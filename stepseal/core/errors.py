@@ -33,6 +33,13 @@ class IntegrityError(StepsealError):
     exit_code = 1
 
 
+class ProjectionAltered(IntegrityError):
+    """The fault is in a projection, not in the log."""
+
+    def __str__(self) -> str:
+        return f"the projection was altered or damaged: {self.args[0]}. `stepseal rebuild` makes it again"
+
+
 class LogUnavailable(StepsealError):
     """The log could not be reached or written, or no worker sealed a step in time."""
 

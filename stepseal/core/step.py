@@ -95,17 +95,34 @@ class PublishedStep(Step):
     logged_at: Annotated[int, Field(ge=0, le=_LAST_MICROSECOND)] | None = None
 
 
+# Our own words, because a reason is hashed and must not change with the version of a library.
+_PROBLEMS = {
+    "missing": "is required",
+    "string_type": "must be text",
+    "string_too_short": "is empty",
+    "string_too_long": "is longer than {max_length} characters",
+    "string_pattern_mismatch": "must match {pattern}",
+    "dict_type": "must be an object",
+    "value_error": "{error}",
+    "int_type": "must be or hold a number",
+    "list_type": "must be or hold a list",
+}
+
+
 def check_step(fields: dict[str, Any]) -> None:
     """Refuse plain JSON data that is not a step. The message names fields and never quotes a value."""
     try:
         PublishedStep.__pydantic_validator__.validate_python(fields)
     except ValidationError as error:
-        problems = {str(each["loc"][0]): each["msg"] for each in reversed(error.errors())}
+        problems = {
+            str(each["loc"][0]): _PROBLEMS.get(each["type"], "is not valid").format_map(each.get("ctx", {}))
+            for each in reversed(error.errors())
+        }
         if "v" in problems:
             raise InvalidInput("unknown step version: v must be 1") from None
-        raise InvalidInput("; ".join(f"{field}: {why}" for field, why in sorted(problems.items()))) from None
+        raise InvalidInput("; ".join(f"{field} {why}" for field, why in sorted(problems.items()))) from None
     if fields["session_id"] == CONTROL_SESSION:
-        raise InvalidInput(f"session_id: {CONTROL_SESSION} is reserved")
+        raise InvalidInput(f"session_id {CONTROL_SESSION} is reserved")
     if (key := fields.get("idempotency_key")) and (step_id := fields.get("step_id")):  # noqa: SIM102
         if step_id != keyed_step_id(fields["session_id"], key):
             raise InvalidInput("give step_id or idempotency_key, not both")

@@ -1,0 +1,150 @@
+"""The views: in catalog.duckdb for stock DuckDB clients, and in memory for our own queries."""
+
+import glob
+import secrets
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow.parquet as pq
+from filelock import FileLock
+
+from stepseal.core.errors import ProjectionAltered
+from stepseal.projections.columns import SCHEMA
+from stepseal.projections.manifest import Snapshot
+from stepseal.stream.keys import sync
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+CATALOG = "catalog.duckdb"
+SQL = Path(__file__).parent / "sql"
+
+_EMPTY = "empty.parquet"  # Gives the views their columns while there are no segments.
+_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+_FILE_FORMAT = {"storage_compatibility_version": "v1.2.0", "default_block_size": 16384, "threads": 1}
+
+
+def _duckdb(path: Path | str, read_only: bool = False, **config: Any) -> "DuckDBPyConnection":
+    import duckdb  # Replay needs no SQL, and this import takes longer than one does.
+
+    return duckdb.connect(path, read_only, {**_OFFLINE, **config})
+
+
+@cache
+def _views() -> str:
+    """views.sql first, then the views that build on it."""
+    return "\n".join(path.read_text() for path in sorted(SQL.glob("views*.sql")))
+
+
+def literal(text: str | Path) -> str:
+    """Definitions of views and macros take no bound parameters."""
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def connect(folder: Path, snapshots: Sequence[Snapshot], sizes: Sequence[int] | None = None) -> "DuckDBPyConnection":
+    """A private in-memory database with the views. `sizes` shows each partition as it was at that size."""
+    db = _duckdb(":memory:", temp_directory=f"{tempfile.gettempdir()}/stepseal-{secrets.token_hex(8)}")
+    db.execute("SET parquet_metadata_cache = true")
+    source = "SELECT * FROM read_parquet(segment_files(), hive_partitioning = false)"
+    if sizes is not None:
+        source += f" WHERE entry_index < {[int(size) for size in sizes]}[partition + 1]"
+    # Creating a view reads its files, so the real ones are put in last.
+    db.execute(f"CREATE MACRO segment_files() AS [{literal(_escaped(folder / _EMPTY))}]")
+    db.execute(f"CREATE VIEW entries AS {source}; {_views()}")
+    if files := [literal(_escaped(file)) for snapshot in snapshots for file in snapshot.files]:
+        db.execute(f"CREATE OR REPLACE MACRO segment_files() AS [{','.join(files)}]")
+    return db
+
+
+def publish(folder: Path, snapshots: Callable[[], list[Snapshot]], force: bool = False) -> None:
+    """Replace the catalog if it is behind the manifests. Clients that have the old one keep their snapshot."""
+    stamp = folder / "catalog.stamp"
+    with suppress(FileNotFoundError):
+        if not force and (folder / CATALOG).exists() and stamp.read_text() == _stamp(folder, snapshots()):
+            return
+    with FileLock(folder / "catalog.lock", poll_interval=0.005):
+        current, draft = snapshots(), folder / "catalog.new"
+        if force or not (folder / _EMPTY).exists():
+            pq.write_table(SCHEMA.empty_table(), draft)
+            sync(draft)
+            draft.replace(folder / _EMPTY)
+        _write(draft, folder, _names(folder, current))
+        draft.replace(folder / CATALOG)
+        stamp.write_text(_stamp(folder, current))
+
+
+def check(folder: Path, snapshots: Callable[[], list[Snapshot]]) -> None:
+    """Raise if the catalog would show an analyst anything but our views over the manifests' files."""
+    import duckdb
+
+    if not (folder / CATALOG).exists():
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        found, expected = Path(scratch, "found.duckdb"), Path(scratch, "expected.duckdb")
+        with FileLock(folder / "catalog.lock", poll_interval=0.005):
+            current = snapshots()
+            stamp = folder / "catalog.stamp"
+            if not stamp.exists() or stamp.read_text() != _stamp(folder, current):
+                _write(folder / "catalog.new", folder, _names(folder, current))  # Behind, or the folder moved.
+                (folder / "catalog.new").replace(folder / CATALOG)
+                stamp.write_text(_stamp(folder, current))
+                return
+            found.write_bytes((folder / CATALOG).read_bytes())
+        _write(expected, folder, _names(folder, current))
+        try:
+            same = _definitions(found) == _definitions(expected) and not (folder / f"{CATALOG}.wal").exists()
+            same = same and not pq.read_metadata(folder / _EMPTY).num_rows
+        except (duckdb.Error, OSError, ValueError):
+            same = False
+    if not same:
+        raise ProjectionAltered(f"the views in {folder / CATALOG} are not the ones that stepseal wrote")
+
+
+def _definitions(path: Path) -> list[tuple[Any, ...]]:
+    with closing(_duckdb(path, read_only=True, enable_external_access=False)) as db:
+        return db.execute((SQL / "definitions.sql").read_text()).fetchall()
+
+
+def _names(folder: Path, snapshots: list[Snapshot]) -> list[str]:
+    return [str(file.relative_to(folder)) for snapshot in snapshots for file in snapshot.files] or [_EMPTY]
+
+
+def _stamp(folder: Path, snapshots: list[Snapshot]) -> str:
+    return sha256(repr((str(folder), _names(folder, snapshots), _views())).encode()).hexdigest()
+
+
+def _write(path: Path, folder: Path, names: list[str]) -> None:
+    import duckdb
+
+    Path(f"{path}.wal").unlink(missing_ok=True)
+    files = ",".join(f"folder || {literal(name)}" for name in names)
+    try:
+        path.write_bytes(_template())
+        with closing(_duckdb(path, **_FILE_FORMAT)) as db:
+            db.execute(
+                f"BEGIN; CREATE OR REPLACE MACRO files_in(folder) AS [{files}];"
+                f"CREATE OR REPLACE MACRO written_in() AS {literal(_escaped(folder) + '/')}; COMMIT; CHECKPOINT"
+            )
+    except duckdb.Error as error:
+        raise OSError(str(error)) from error
+
+
+@cache
+def _template() -> bytes:
+    """A catalog with its views made and no files listed, which is most of the work of writing one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, CATALOG)
+        pq.write_table(SCHEMA.empty_table(), Path(scratch, _EMPTY))
+        with closing(_duckdb(path, **_FILE_FORMAT)) as db:
+            db.execute((SQL / "catalog.sql").read_text() + _views())
+        return path.read_bytes()
+
+
+def _escaped(path: Path) -> str:
+    """DuckDB reads every path as a pattern."""
+    return glob.escape(str(path))

@@ -1,0 +1,165 @@
+"""Entries as rows. The projector writes with this, and replay and verify recompute with it."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from msgspec import Raw
+from msgspec.structs import astuple
+
+from stepseal.core.attestation import attested_writer
+from stepseal.core.control import Keyring
+from stepseal.core.entry import Entry, Header
+from stepseal.core.values import parse_time, to_micros
+
+_ABSENT: Any = None
+
+
+class _Body(msgspec.Struct, gc=False):
+    """`Raw` keeps JSON as the agent wrote it, so no number is rounded or respelled on the way."""
+
+    session_id: str | None = None
+    agent_id: str | None = None
+    step_type: str | None = None
+    content: Raw = _ABSENT
+    created_at: str | None = None
+    logged_at: int | None = None
+    attestation: Raw = _ABSENT
+    idempotency_key: str | None = None
+    stage: str | None = None
+    name: str | None = None
+    parent_id: str | None = None
+    tool_call_id: str | None = None
+    error: str | None = None
+    subject_id: str | None = None
+    purpose: str | None = None
+    classification: str | None = None
+    metadata: Raw = _ABSENT
+    input: Raw = _ABSENT
+    context: Raw = _ABSENT
+    output: Raw = _ABSENT
+    reasoning: Raw = _ABSENT
+    metrics: Raw = _ABSENT
+    facts: Raw = _ABSENT
+    provenance: Raw = _ABSENT
+
+
+_TEXT = _Body.__struct_fields__[7:16]
+_JSON = _Body.__struct_fields__[16:]
+_TIME = pa.timestamp("us", "UTC")
+
+SCHEMA = pa.schema(
+    {
+        "partition": pa.int32(),
+        "entry_index": pa.int64(),
+        "kind": pa.string(),
+        "source_offset": pa.int64(),
+        "received_at": _TIME,
+        "session_id": pa.string(),  # The sort key, so never null: "" where an entry has no session.
+        "step_id": pa.string(),
+        "step_number": pa.int64(),
+        "hash": pa.string(),
+        "prev_hash": pa.string(),
+        "reason": pa.string(),
+        "intact": pa.bool_(),
+        "agent_id": pa.string(),
+        "step_type": pa.string(),
+        "content": pa.string(),
+        "content_is_json": pa.bool_(),
+        "created_at": _TIME,
+        "attested_by": pa.string(),
+        **dict.fromkeys(_TEXT, pa.string()),
+        **dict.fromkeys(_JSON, pa.json_()),
+        "header": pa.binary(),
+        "body": pa.binary(),
+    }
+)
+
+_NO_BODY = astuple(_Body())
+_decode_body = msgspec.json.Decoder(_Body).decode
+_decode_text = msgspec.json.Decoder(str).decode
+
+
+def to_rows(
+    headers: Sequence[Header], leaves: Sequence[bytes], entries: Sequence[Entry], keyring: Keyring
+) -> pa.Table:
+    """One row an entry. A body that isn't the one sealed gives `intact` false, and fills no column."""
+    if not entries:
+        return SCHEMA.empty_table()
+    bodies, intact, contents, is_json, created = [], [], [], [], []
+    for header, entry in zip(headers, entries, strict=True):
+        body, content, structured, micros = _NO_BODY, None, False, header.received_ms * 1000
+        sound = sha256(entry.body).hexdigest() == header.body_sha256
+        if sound and header.kind in ("step", "conflict"):
+            try:
+                step = _decode_body(entry.body)
+                raw = bytes(step.content)
+                structured = raw[0] != 0x22
+                content = _decode_text(raw) if not structured else None if raw == b"null" else raw.decode()
+                if step.created_at:
+                    micros = to_micros(parse_time(step.created_at))
+                elif step.logged_at is not None and 0 <= step.logged_at < 2**58:
+                    micros = step.logged_at
+                if step.session_id != header.session_id:
+                    raise ValueError
+                body = astuple(step)
+            except (ValueError, TypeError, RecursionError):  # Only a faulty sequencer seals such a step.
+                sound, content = False, None
+        bodies.append(body)
+        intact.append(sound)
+        contents.append(content)
+        is_json.append(structured)
+        created.append(micros)
+
+    step_fields = dict(zip(_Body.__struct_fields__, zip(*bodies, strict=True), strict=True))
+    header_fields = dict(zip(Header.__struct_fields__, zip(*map(astuple, headers), strict=True), strict=True))
+    columns: dict[str, Sequence[Any]] = {
+        **{name: header_fields[name] for name in ("partition", "kind", "step_id", "step_number", "prev_hash", "reason")},
+        "entry_index": header_fields["index"],
+        "source_offset": header_fields["offset"],
+        "received_at": [ms * 1000 for ms in header_fields["received_ms"]],
+        "session_id": [each or "" for each in header_fields["session_id"]],
+        "hash": [leaf.hex() for leaf in leaves],
+        "intact": intact,
+        "step_type": [each and each.lower() for each in step_fields["step_type"]],
+        "content": contents,
+        "content_is_json": is_json,
+        "created_at": created,
+        "attested_by": [
+            claim and attested_writer(entry.body, keyring, header.index)
+            for claim, entry, header in zip(step_fields["attestation"], entries, headers, strict=True)
+        ],
+        **{name: step_fields[name] for name in ("agent_id", *_TEXT)},
+        "header": [entry.header for entry in entries],
+        "body": [entry.body for entry in entries],
+    }
+    arrays = {name: pa.array(values, SCHEMA.field(name).type) for name, values in columns.items()}
+    arrays |= {name: _json_array(step_fields[name]) for name in _JSON}
+    return pa.Table.from_arrays([arrays[name] for name in SCHEMA.names], schema=SCHEMA)
+
+
+def _json_array(values: Sequence[Raw | None]) -> pa.Array:
+    if any(values):
+        texts = [None if raw is None or (text := bytes(raw)) == b"null" else text for raw in values]
+        storage = pa.array(texts, pa.binary()).view(pa.string())
+    else:
+        storage = pa.nulls(len(values), pa.string())
+    return pa.ExtensionArray.from_storage(pa.json_(), storage)
+
+
+def first_difference(stored: pa.Table, expected: pa.Table) -> tuple[int, str] | None:
+    """The first row, and a column of it, in which two tables of equal length differ."""
+    found = []
+    for name in SCHEMA.names:
+        if not stored[name].equals(expected[name]):
+            pairs = zip(_values(stored[name]), _values(expected[name]), strict=True)
+            found.append((next((row for row, (a, b) in enumerate(pairs) if a != b), 0), name))
+    return min(found, key=lambda each: each[0], default=None)
+
+
+def _values(column: pa.ChunkedArray) -> Any:
+    # An altered time or text may be one that Python can't hold.
+    plain = pa.int64() if column.type == _TIME else pa.binary() if column.type == pa.string() else column.type
+    return column.cast(plain).to_pylist()

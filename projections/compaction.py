@@ -1,0 +1,55 @@
+"""Which segments to merge, and when replaced files may go."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from stepseal.projections.manifest import Manifest
+from stepseal.projections.segments import Segment
+
+MIN_INPUTS = 8
+MAX_INPUTS = 16
+MAX_MERGED_ROWS = 4_000_000
+MAX_SMALL_SEGMENTS = 32
+_GROWTH = 6  # Each rewrite of a row puts it in a segment at least this many times larger.
+
+
+def choose(segments: Sequence[Segment]) -> Sequence[Segment]:
+    """Neighbours that are worth merging now, or none."""
+    windows = [
+        window
+        for count in range(min(MAX_INPUTS, len(segments)), MIN_INPUTS - 1, -1)
+        for start in range(len(segments) - count + 1)
+        if _rows(window := segments[start : start + count]) <= MAX_MERGED_ROWS
+    ]
+    for window in windows:
+        if max(segment.rows for segment in window) * _GROWTH <= _rows(window):
+            return window
+    # Sizes can alternate so that no window is even; the count must stay bounded all the same.
+    if sum(segment.rows < MAX_MERGED_ROWS // MIN_INPUTS for segment in segments) > MAX_SMALL_SEGMENTS:
+        return min(windows, key=_rows, default=())
+    return ()
+
+
+def _rows(window: Sequence[Segment]) -> int:
+    return window[-1].end - window[0].start
+
+
+def retire(folder: Path, old: Manifest, new: Manifest) -> None:
+    """Start the grace period of files that `new` drops. Their modification time records it."""
+    for name in _names(old) - _names(new):
+        with suppress(FileNotFoundError):
+            (folder / name).touch()
+
+
+def sweep(folder: Path, manifest: Manifest, grace_s: float) -> None:
+    """Delete retired files, and those that a killed process left. Needs both of the partition's locks."""
+    live, cutoff = _names(manifest), time.time() - grace_s
+    for path in folder.iterdir():
+        if path.suffix in (".parquet", ".tree") and path.name not in live and path.stat().st_mtime <= cutoff:
+            path.unlink()
+
+
+def _names(manifest: Manifest) -> set[str]:
+    return {manifest.tree, *(segment.name for segment in manifest.segments)}

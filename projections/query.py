@@ -1,0 +1,62 @@
+"""Running users' SQL: one SELECT, over the projection's files and no others."""
+
+import glob
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from stepseal.core.errors import InvalidInput, ProjectionAltered
+
+Parameters = Sequence[Any] | Mapping[str, Any] | None
+
+_EXPLAIN = re.compile(r"\s*explain\s+(?:analy[sz]e\s+)?", re.IGNORECASE)
+
+
+def confine(db: duckdb.DuckDBPyConnection, folder: Path) -> None:
+    """A read-only connection would still read any file, and run COPY … TO."""
+    db.execute("SET allowed_directories = ?", [[f"{folder}/", f"{glob.escape(str(folder))}/"]])
+    db.execute("SET python_enable_replacements = false; SET enable_external_access = false")
+    db.execute("SET lock_configuration = true")
+
+
+def select(db: duckdb.DuckDBPyConnection, sql: str, parameters: Parameters = None) -> duckdb.DuckDBPyConnection:
+    """Start a query that can change nothing. Fetch from the result inside `sql_errors`."""
+    with sql_errors():
+        explained = _EXPLAIN.match(sql)  # EXPLAIN ANALYZE runs its statement, so that is what's judged.
+        statements = db.extract_statements(sql[explained.end() :] if explained else sql)
+        # PIVOT first makes a temporary type, in a statement with no text of its own.
+        kinds = [each.type for each in statements if each.query.strip() or each.type != duckdb.StatementType.CREATE]
+        if any(kind != duckdb.StatementType.SELECT for kind in kinds):
+            raise InvalidInput("the ledger is append-only: a query can only be a SELECT")
+        if len(kinds) != 1:
+            raise InvalidInput("give exactly one SELECT")
+        return db.execute(sql, parameters)
+
+
+def fetch(result: duckdb.DuckDBPyConnection, limit: int | None = None) -> list[dict[str, Any]]:
+    names: list[str] = []
+    for column in result.description or ():
+        name, copy = column[0], 0
+        while name in names:  # A join may repeat a name, and a dict would keep only one.
+            copy += 1
+            name = f"{column[0]}_{copy}"
+        names.append(name)
+    with sql_errors():
+        rows = result.fetchall() if limit is None else result.fetchmany(limit)
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+@contextmanager
+def sql_errors() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.PermissionException:
+        raise InvalidInput("a query can read the ledger's views, and no other file") from None
+    except duckdb.Error as error:
+        if re.search(r"/p\d+/\d+-\d+-[0-9a-f]{8}\.parquet", str(error).partition("\n")[0]):
+            raise ProjectionAltered(str(error).partition("\n")[0]) from None
+        raise InvalidInput(str(error)) from None

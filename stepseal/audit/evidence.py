@@ -1,0 +1,226 @@
+"""Evidence: one JSON file that proves one session, to someone who has only the ledger's key."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from stepseal.audit.findings import Problem
+from stepseal.core import merkle
+from stepseal.core.checkpoint import Checkpoint
+from stepseal.core.control import Keyring, changes_keyring
+from stepseal.core.entry import Break, Entry, Header, check_body, parse_header
+from stepseal.core.errors import IntegrityError, InvalidInput, ProjectionAltered
+from stepseal.core.ids import CONTROL_SESSION
+from stepseal.core.note import Signer, Verifier, b64
+from stepseal.core.recorded import Trace, follow_chain
+from stepseal.core.statement import read_statement, sign_statement
+from stepseal.core.step import parse_object
+
+if TYPE_CHECKING:  # An auditor's check loads no projection code.
+    from stepseal.projections.manifest import Snapshot
+    from stepseal.projections.replay import Stored
+
+
+class _Proven(msgspec.Struct, forbid_unknown_fields=True):
+    header: str
+    body: str | None
+    proof: list[bytes]
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    stepseal_evidence: Literal[1]
+    session_id: str
+    checkpoint: str
+    statement: str | None
+    unsalted_withheld_steps: list[int]
+    keys: list[_Proven]
+    entries: list[_Proven]
+
+
+@dataclass
+class EvidenceCheck:
+    """True if the file is sound. Only `complete` says that no later steps were left out of it."""
+
+    key: str | None = None
+    key_from_evidence: bool = False
+    checkpoint: str | None = None
+    trace: Trace | None = None
+    complete: bool = False
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def withheld(self) -> list[int]:
+        return [step.step_number for step in self.trace.steps if step.body is None] if self.trace and self.ok else []
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data."""
+        return {
+            "ok": self.ok,
+            "intact": self.ok,
+            "complete": self.complete,
+            "session_id": self.trace and self.trace.session_id,
+            "steps": len(self.trace.steps) if self.trace else 0,
+            "withheld": self.withheld,
+            "key": self.key,
+            "key_from_evidence": self.key_from_evidence,
+            "checkpoint": self.checkpoint,
+            "problems": [vars(problem) for problem in self.problems],
+            "notes": self.notes,
+        }
+
+
+def make_evidence(
+    snapshot: "Snapshot", session_id: str, steps: "Stored", withhold: Collection[int], attester: Signer | None
+) -> dict[str, Any]:
+    """`steps` must be a verified session of the snapshot. Reads O(log n) nodes for each."""
+    from stepseal.projections.replay import Stored
+
+    if unknown := sorted(set(withhold) - set(range(1, len(steps.entries) + 1))):
+        raise InvalidInput(f"can't withhold step {unknown[0]}: the session has steps 1 to {len(steps.entries)}")
+    tip, withheld = snapshot.tip, set(withhold)
+    keys = [Stored.find(snapshot, "genesis", "")]
+    keys += [Stored.find(snapshot, "control", CONTROL_SESSION, step_id) for step_id in _root_step_ids(tip.keyring)]
+
+    with snapshot.tree() as node:
+
+        def proven(header: Header, entry: Entry) -> _Proven:
+            proof = merkle.inclusion_proof(node, header.index, tip.size)
+            leaf = merkle.leaf_hash(entry.header)
+            if merkle.root_from_proof(leaf, header.index, tip.size, proof) != root:
+                raise ProjectionAltered(f"entry {header.index} is not in the signed tree")
+            hidden = header.step_number in withheld
+            return _Proven(entry.header.decode(), None if hidden else entry.body.decode(), proof)
+
+        root = tip.frontier.root()
+        key_entries = [proven(*pair) for each in keys for pair in zip(each.headers, each.entries, strict=True)]
+        entries = [proven(*pair) for pair in zip(steps.headers, steps.entries, strict=True)]
+    if len(key_entries) != len(tip.keyring.records):
+        raise ProjectionAltered("an entry that authorises a key is missing")
+
+    claims = _claims(session_id, len(entries), steps.leaves[-1].hex(), tip.checkpoint())
+    statement = attester and sign_statement(attester, "session", tip.keyring.ledger, claims)
+    unsalted = [n for n in sorted(withheld) if len(parse_object(steps.entries[n - 1].body).get("salt") or "") < 16]
+    file = _File(1, session_id, snapshot.manifest.note, statement, unsalted, key_entries, entries)
+    return dict(msgspec.to_builtins(file))
+
+
+def _root_step_ids(keyring: Keyring) -> list[str]:
+    return [keyring.open_control(body, index).step_id for index, body in keyring.records[1:]]
+
+
+def _claims(session_id: str, length: int, head: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    tree = {"origin": checkpoint.origin, "size": checkpoint.size, "root": b64(checkpoint.root)}
+    return {"session_id": session_id, "length": length, "head": head, **tree}
+
+
+def verify_evidence(evidence: bytes | str | dict[str, Any], key: str | None = None) -> EvidenceCheck:
+    """Check evidence against the ledger's key, as `stepseal key` prints it. Needs no ledger or network."""
+    trusted = None if key is None else Verifier.parse(key)
+    result = EvidenceCheck(key_from_evidence=trusted is None)
+    try:
+        file = _parse(evidence)
+        keyring, checkpoint = _check_keys_and_checkpoint(file, trusted)
+        result.key, result.checkpoint = str(keyring.root), file.checkpoint
+        result.trace = trace = _check_steps(file, keyring, checkpoint)
+        if trace.problem is not None:
+            step = (trace.break_index or 0) + 1
+            what = trace.problem.partition(": ")[2].partition(" (expected")[0]
+            result.problems.append(
+                Problem("evidence", what, None, None, file.session_id, step, trace.expected_hash, trace.actual_hash)
+            )
+            return result
+        if file.statement is not None:
+            _check_statement(file.statement, trace, keyring, checkpoint)
+            result.complete = True
+    except IntegrityError as error:
+        result.problems.append(Problem("evidence", str(error)))
+        return result
+    result.notes = _notes(result, file)
+    return result
+
+
+def _parse(evidence: bytes | str | dict[str, Any]) -> _File:
+    try:
+        if not isinstance(evidence, dict):
+            evidence = parse_object(evidence.encode() if isinstance(evidence, str) else evidence)
+        file = msgspec.convert(evidence, _File)
+    except ValueError as error:
+        raise IntegrityError(f"the file is empty, cut short, or not evidence: {error}") from None
+    if not file.entries:
+        raise IntegrityError("the file holds no steps: it was emptied")
+    return file
+
+
+def _check_keys_and_checkpoint(file: _File, trusted: Verifier | None) -> tuple[Keyring, Checkpoint]:
+    headers = [parse_header(each.header.encode()) for each in file.keys]
+    bodies = [(each.body or "").encode() for each in file.keys]
+    keyring = Keyring.from_records([(header.index, body) for header, body in zip(headers, bodies, strict=True)])
+    if trusted and keyring.root != trusted:
+        raise IntegrityError(f"it comes from a ledger whose key is {keyring.root}, not the one given")
+    checkpoint = keyring.open_checkpoint(file.checkpoint, headers[0].partition)
+    for number, (proven, header, body) in enumerate(zip(file.keys, headers, bodies, strict=True)):
+        right_kind = changes_keyring(header) if number else (header.kind, header.index) == ("genesis", 0)
+        if not right_kind or check_body(header, body) or not _included(proven, header, checkpoint):
+            raise IntegrityError(f"the key record in entry {header.index} is not in the signed tree")
+    return keyring, checkpoint
+
+
+def _check_steps(file: _File, keyring: Keyring, checkpoint: Checkpoint) -> Trace:
+    headers = [parse_header(each.header.encode()) for each in file.entries]
+    links = [
+        (header, each.header.encode(), None if each.body is None else each.body.encode())
+        for header, each in zip(headers, file.entries, strict=True)
+    ]
+    trace = follow_chain(file.session_id, links, keyring)
+    for number, (proven, header) in enumerate(zip(file.entries, headers, strict=True), 1):
+        if header.ledger != keyring.ledger or not _included(proven, header, checkpoint):
+            return trace.broken(Break(number, "it is not in the signed tree"))
+    return trace
+
+
+def _included(proven: _Proven, header: Header, checkpoint: Checkpoint) -> bool:
+    leaf = merkle.leaf_hash(proven.header.encode())
+    return merkle.root_from_proof(leaf, header.index, checkpoint.size, proven.proof) == checkpoint.root
+
+
+def _check_statement(note: str, trace: Trace, keyring: Keyring, checkpoint: Checkpoint) -> None:
+    if not keyring.key("attestation", checkpoint.size).signed(note):
+        raise IntegrityError("the statement of the session's length is not signed by the attestation key")
+    kind, claims = read_statement(note)
+    held = len(trace.steps)
+    if kind == "session" and claims.get("session_id") == trace.session_id and claims.get("length") != held:
+        raise IntegrityError(
+            f"session {trace.session_id!r} has {claims.get('length')} steps, and the file ends at step {held}: it was cut"
+        )
+    expected = {"ledger": keyring.ledger, **_claims(trace.session_id, held, trace.steps[-1].hash, checkpoint)}
+    if (kind, claims) != ("session", expected):
+        raise IntegrityError("the statement is about another session, head or checkpoint")
+
+
+def _notes(result: EvidenceCheck, file: _File) -> list[str]:
+    notes = []
+    if not result.complete:
+        notes.append(
+            "Completeness is unproven: the file has no attested statement of the session's length, "
+            "so later steps may have been left out."
+        )
+    if result.key_from_evidence:
+        notes.append("The key came from the evidence itself, so anyone could have made it. Give --key.")
+    if result.withheld:
+        notes.append(f"The content of these steps is withheld: {', '.join(map(str, result.withheld))}.")
+    if unsalted := file.unsalted_withheld_steps:
+        notes.append(
+            f"These withheld steps have no salt, so a guess at their content can be tested against their hash: "
+            f"{', '.join(map(str, unsalted))}."
+        )
+    return notes

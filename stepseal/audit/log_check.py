@@ -1,0 +1,164 @@
+"""Checks one partition of the log. Unlike a reader, it goes on after a fault, to name each one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from hashlib import sha256
+from typing import BinaryIO, NamedTuple
+
+from stepseal.audit.findings import PartitionSummary, Problem, Verification
+from stepseal.audit.heads import Heads
+from stepseal.core.checkpoint import Checkpoint
+from stepseal.core.control import Keyring, changes_keyring
+from stepseal.core.entry import Break, Entry, Header, check_link, parse_header
+from stepseal.core.errors import IntegrityError
+from stepseal.core.merkle import Frontier
+from stepseal.core.note import b64
+from stepseal.core.values import from_micros
+from stepseal.stream.log import Run
+from stepseal.stream.sequencer import partition_of
+
+
+class Kept(NamedTuple):
+    checkpoint: Checkpoint
+    note: str
+    by_auditor: bool  # Otherwise it is the projection's, which is evidence of a cut but not of completeness.
+
+
+class LogCheck:
+    def __init__(self, genesis: Keyring, partition: int, kept: Sequence[Kept], result: Verification) -> None:
+        self.summary = PartitionSummary(partition)
+        self.keyring = genesis
+        self.unsigned = 0
+        self._partition = partition
+        self._kept = sorted(kept, key=lambda each: each.checkpoint.size, reverse=True)
+        self._result = result
+        self._frontier = Frontier()
+        self._next_index = 0
+        self._received_ms = 0
+        self._tree_broken = False
+        self._heads = Heads()
+
+    def run(self, runs: Iterable[Run], nodes: BinaryIO, progress: Callable[[int], None] | None) -> None:
+        """Writes the tree to `nodes`, for comparing the projection with."""
+        with closing(self._heads):
+            try:
+                for run in runs:
+                    self._add(run.entries, nodes)
+                    if run.note is None:
+                        self.unsigned = len(run.entries)
+                    else:
+                        self._check_signed(run.note)
+                    self._heads.spill_if_full()
+                    if progress:
+                        progress(len(run.entries))
+            except IntegrityError as error:
+                self._problem(str(error), self._frontier.size)
+        self.summary.entries = size = self._frontier.size
+        if not size:
+            self._problem("the partition is empty: it was dropped")
+        for kept in self._kept[:1]:
+            whose = "the kept checkpoint" if kept.by_auditor else "the projection's checkpoint"
+            what = f"{whose} has {kept.checkpoint.size:,} entries, and the log only {size:,}: it was cut or rolled back"
+            self._result.add(Problem("checkpoint", what, self._partition, size))
+
+    def _add(self, entries: list[Entry], nodes: BinaryIO) -> None:
+        while entries or (self._kept and self._kept[-1].checkpoint.size <= self._frontier.size):
+            count = self._kept[-1].checkpoint.size - self._frontier.size if self._kept else len(entries)
+            nodes.write(b"".join(self._frontier.extend(self._check_entries(entries[:count]))))
+            entries = entries[count:]
+            if self._kept and self._kept[-1].checkpoint.size == self._frontier.size:
+                self._check_kept(self._kept.pop())
+
+    def _check_entries(self, entries: list[Entry]) -> list[bytes]:
+        leaves, result, heads = [], self._result, self._heads.recent
+        ledger, partition = self.keyring.ledger, self._partition
+        for entry in entries:
+            leaf = sha256(b"\x00" + entry.header).digest()
+            leaves.append(leaf)
+            expected = self._next_index
+            try:
+                header = parse_header(entry.header)
+            except IntegrityError as error:
+                self._next_index += 1
+                self._problem(str(error), expected)
+                continue
+            self._next_index, self._received_ms = header.index + 1, header.received_ms
+            if header.index != expected:
+                cause = "entries were deleted or reordered" if header.index > expected else "it was inserted or moved"
+                self._problem(f"entry {header.index} stands in its place: {cause}", expected)
+            if header.ledger != ledger or header.partition != partition:
+                self._problem("it belongs to another ledger or partition", header.index)
+            if (actual := sha256(entry.body).hexdigest()) != header.body_sha256:
+                self._broken(header, Break(header.step_number or 0, "its content was altered", header.body_sha256, actual))
+
+            if header.kind != "step" or not expected:
+                self._check_other(header, entry, expected)
+                continue
+            result.steps += 1
+            session_id = header.session_id or ""
+            head = heads.get(session_id) or self._heads.older(session_id)
+            if head is None:
+                result.sessions += 1
+                if partition_of(session_id, self.keyring.partitions) != partition:
+                    self._broken(header, Break(1, "the session is in the wrong partition"))
+            if head != ((header.step_number or 0) - 1, header.prev_hash) and (
+                broken := check_link(header, *(head or (0, None)))
+            ):
+                self._broken(header, broken)
+            heads[session_id] = (header.step_number or 0, leaf.hex())
+        return leaves
+
+    def _check_other(self, header: Header, entry: Entry, index: int) -> None:
+        if (header.kind == "genesis") != (index == 0) or (not index and entry.body != self.keyring.records[0][1]):
+            self._problem("the partition must start with the ledger's genesis, and have no other", index)
+        elif header.kind == "control":
+            try:
+                keyring = self.keyring.after(entry.body, header.index)
+                if (keyring is not self.keyring) != changes_keyring(header):
+                    raise IntegrityError("the control record is labelled as another kind")
+                self.keyring = keyring
+            except IntegrityError as error:
+                self._problem(str(error), header.index)
+        elif header.kind != "genesis":
+            self._result.rejected += 1
+
+    def _check_signed(self, note: str) -> None:
+        size, since = self._frontier.size, self.summary.signed_entries
+        try:
+            checkpoint = self.keyring.open_checkpoint(note, self._partition)
+        except IntegrityError as error:
+            self._result.add(Problem("checkpoint", str(error), self._partition, since))
+            return
+        if checkpoint.size == size and checkpoint.root == self._frontier.root():
+            self.summary.signed_entries, self.summary.signed_up_to = size, from_micros(self._received_ms * 1000)
+        elif not self._tree_broken:  # Every later checkpoint fails for the same reason.
+            self._tree_broken = True
+            if checkpoint.size > size:
+                what = f"{checkpoint.size:,} entries were signed, and only {size:,} are there: some were deleted"
+            elif checkpoint.size < size:
+                what = f"{checkpoint.size:,} entries were signed, and {size:,} are there: some were inserted"
+            else:
+                what = f"entries {since:,} to {size - 1:,} are not the ones that were signed"
+            self._result.add(Problem("checkpoint", what, self._partition, since, None, None, *self._roots(checkpoint)))
+
+    def _check_kept(self, kept: Kept) -> None:
+        whose = "the kept checkpoint" if kept.by_auditor else "the projection's checkpoint"
+        if kept.checkpoint.root != self._frontier.root():
+            if kept.by_auditor or not self._tree_broken:
+                what = f"the first {kept.checkpoint.size:,} entries are not those of {whose}: history was rewritten"
+                self._result.add(Problem("checkpoint", what, self._partition, None, None, None, *self._roots(kept.checkpoint)))
+        elif not self.keyring.key("checkpoint", kept.checkpoint.size).signed(kept.note):
+            self._result.add(Problem("checkpoint", f"{whose} is not signed by the checkpoint key", self._partition))
+        elif kept.by_auditor:
+            self.summary.kept_entries = kept.checkpoint.size
+            self.summary.complete_up_to = from_micros(self._received_ms * 1000)
+
+    def _roots(self, checkpoint: Checkpoint) -> tuple[str, str]:
+        return b64(checkpoint.root), b64(self._frontier.root())
+
+    def _broken(self, header: Header, at: Break) -> None:
+        where = (self._partition, header.index, header.session_id, at.step_number or None)
+        self._result.add(Problem("log", at.what, *where, at.expected, at.actual))
+
+    def _problem(self, what: str, index: int | None = None) -> None:
+        self._result.add(Problem("log", what, self._partition, index))

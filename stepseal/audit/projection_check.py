@@ -1,0 +1,75 @@
+"""Checks one partition's projection against the tree that was just computed from the log."""
+
+import mmap
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from stepseal.audit.findings import Problem
+from stepseal.core.control import Keyring
+from stepseal.core.errors import ProjectionAltered
+from stepseal.core.merkle import HASH_BYTES, node_count
+from stepseal.projections import segments
+from stepseal.projections.manifest import Snapshot
+from stepseal.projections.replay import Stored
+
+_CHUNK_BYTES = 2**22
+_USED = bytes(HASH_BYTES)
+
+
+def check_projection(
+    snapshot: Snapshot, keyring: Keyring, nodes: BinaryIO, progress: Callable[[int], None] | None
+) -> Iterator[Problem]:
+    """At most one problem a segment. Overwrites `nodes`."""
+    try:
+        _check_tree(snapshot, keyring, nodes)
+    except ProjectionAltered as error:
+        yield Problem("projection", str(error), snapshot.partition)
+        return
+    with mmap.mmap(nodes.fileno(), 0) as tree:
+        for segment in snapshot.manifest.segments:
+            try:
+                for rows in segments.groups(snapshot.folder, segment):
+                    if problem := _check_rows(snapshot, segment, Stored.of(rows), tree):
+                        yield problem
+                        break
+                    if progress:
+                        progress(len(rows))
+                else:
+                    segments.check_statistics(snapshot.folder, segment)
+            except ProjectionAltered as error:
+                yield Problem("projection", str(error), snapshot.partition, segment.start)
+
+
+def _check_tree(snapshot: Snapshot, keyring: Keyring, nodes: BinaryIO) -> None:
+    manifest = snapshot.manifest
+    if snapshot.tip.keyring.records != tuple(each for each in keyring.records if each[0] < manifest.size):
+        raise ProjectionAltered("its list of keys is not the log's")
+    remaining = node_count(manifest.size) * HASH_BYTES
+    nodes.seek(0)
+    with (snapshot.folder / manifest.tree).open("rb") as tree:
+        while remaining:
+            count = min(remaining, _CHUNK_BYTES)
+            if tree.read(count) != nodes.read(count):
+                raise ProjectionAltered(f"{tree.name} is not the log's tree")
+            remaining -= count
+
+
+def _check_rows(snapshot: Snapshot, segment: segments.Segment, stored: Stored, tree: mmap.mmap) -> Problem | None:
+    def problem(row: int, what: str) -> Problem:
+        header = stored.headers[row]
+        where = (snapshot.partition, header.index, header.session_id, header.step_number)
+        return Problem("projection", str(ProjectionAltered(what)), *where)
+
+    # Each leaf is struck off when met. With the row count right, every entry is there exactly once.
+    for row, (header, leaf) in enumerate(zip(stored.headers, stored.leaves, strict=True)):
+        at = node_count(header.index) * HASH_BYTES
+        if not segment.start <= header.index < segment.end or tree[at : at + HASH_BYTES] != leaf:
+            return problem(row, "this row is repeated, or its header is not the log's")
+        tree[at : at + HASH_BYTES] = _USED
+    if altered := stored.altered_column(snapshot):
+        row, column = altered
+        return problem(row, f"the column {'body' if column == 'intact' else column} is not what the log gives")
+    intact = stored.rows["intact"].to_pylist()
+    if not all(intact):  # The log's bodies all matched their hashes, so this copy differs, or is no step.
+        return problem(intact.index(False), "the body is not the log's, or is not a valid step")
+    return None

@@ -1,0 +1,97 @@
+"""Verifying a whole ledger: the key, then each partition's log, then its projection."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from stepseal.audit.findings import Problem, Verification
+from stepseal.audit.log_check import Kept, LogCheck
+from stepseal.audit.projection_check import check_projection
+from stepseal.core.checkpoint import Checkpoint, origin, split_checkpoints
+from stepseal.core.control import Keyring
+from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput, ProjectionAltered
+from stepseal.core.note import Verifier
+from stepseal.projections import catalog
+from stepseal.projections.manifest import Snapshot
+from stepseal.stream.embedded import EmbeddedLog
+from stepseal.stream.log import Log, Run
+
+
+def verify(
+    log: Log,
+    projection: Callable[[Keyring], Path],
+    key: str | None,
+    checkpoints: str | None,
+    progress: Callable[[int], None] | None,
+) -> Verification:
+    """Streams: memory does not grow with the ledger, and the temporary folder takes 64 bytes an entry."""
+    trusted = None if key is None else Verifier.parse(key)
+    notes = [] if checkpoints is None else split_checkpoints(checkpoints)
+    result = Verification(key_from_ledger=trusted is None)
+    try:
+        genesis = log.keyring()
+    except IntegrityError as error:
+        result.add(Problem("log", str(error), 0, 0))
+        return result
+    result.ledger, result.key = genesis.ledger, str(genesis.root)
+    if trusted and trusted != genesis.root:
+        result.add(Problem("key", f"the ledger's key is {genesis.root}, not the one given: it is another ledger"))
+
+    kept = _sort_kept(notes, genesis, result)
+    folder, later = projection(genesis), list[Problem]()
+    for partition in range(genesis.partitions):
+        snapshot = None
+        try:  # Before the log is read, so that an honest projection is never ahead of it.
+            if snapshot := Snapshot.load(folder / f"p{partition}", partition, genesis):
+                kept[partition].append(Kept(snapshot.tip.checkpoint(), snapshot.manifest.note, by_auditor=False))
+        except (ProjectionAltered, ConfigurationError) as error:
+            snapshot = None
+            later.append(Problem("projection", str(error), partition))
+
+        found = result.problem_count
+        check = LogCheck(genesis, partition, kept[partition], result)
+        result.partitions.append(check.summary)
+        with tempfile.TemporaryFile() as nodes:
+            check.run(_lazily(log, partition), nodes, progress)
+            if check.unsigned and isinstance(log, EmbeddedLog):  # It signs in the same transaction.
+                what = f"the last {check.unsigned:,} entries are unsigned: they were added, or a checkpoint deleted"
+                result.add(Problem("log", what, partition, check.summary.entries - check.unsigned))
+            if snapshot and result.problem_count == found:  # A broken log is no measure of a projection.
+                nodes.flush()
+                later += check_projection(snapshot, check.keyring, nodes, progress)
+                check.summary.projected_entries = snapshot.manifest.rows
+
+    if not later and result.ok:
+        try:
+            catalog.check(folder, lambda: _snapshots(folder, genesis))
+        except ProjectionAltered as error:
+            later.append(Problem("projection", str(error)))
+    for problem in later:  # Last, so that they can't crowd out a fault in the log.
+        result.add(problem)
+    return result
+
+
+def _lazily(log: Log, partition: int) -> Iterator[Run]:
+    """So that a fault in opening the partition is reported like any other."""
+    yield from log.read(partition)
+
+
+def _snapshots(folder: Path, genesis: Keyring) -> list[Snapshot]:
+    loaded = (Snapshot.load(folder / f"p{partition}", partition, genesis) for partition in range(genesis.partitions))
+    return [snapshot for snapshot in loaded if snapshot]
+
+
+def _sort_kept(notes: list[str], genesis: Keyring, result: Verification) -> dict[int, list[Kept]]:
+    partitions = {origin(genesis.ledger, partition): partition for partition in range(genesis.partitions)}
+    kept: dict[int, list[Kept]] = defaultdict(list)
+    for note in notes:
+        try:
+            checkpoint = Checkpoint.parse(note)
+        except IntegrityError as error:
+            raise InvalidInput(f"among the kept checkpoints, {error}") from None
+        if checkpoint.origin in partitions:
+            kept[partitions[checkpoint.origin]].append(Kept(checkpoint, note, by_auditor=True))
+        else:
+            result.add(Problem("checkpoint", f"the kept checkpoint is for {checkpoint.origin}, not for this ledger"))
+    return kept

@@ -1,0 +1,21 @@
+"""Agents' values as text that is safe to show a person."""
+
+import re
+from typing import Any
+
+from stepseal.core.values import dumps, jsonable
+
+# Control characters drive terminals, and the direction overrides make text read as other text.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def as_text(value: Any) -> str:
+    """Text as it is and anything else as JSON, with unsafe characters spelled out. Keeps line breaks."""
+    text = value if isinstance(value, str) else dumps(jsonable(value)).decode()
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+
+
+def as_line(value: Any, width: int = 200) -> str:
+    """One line of at most `width` characters."""
+    line = " ".join(as_text(value[: 4 * width] if isinstance(value, str) else value).split())
+    return line if len(line) <= width else line[: width - 1] + "…"

@@ -1,0 +1,93 @@
+"""Where a ledger is on Kafka, and the settings that every client of it gets."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from confluent_kafka import KafkaError, KafkaException
+
+from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound, StepsealError
+from stepseal.core.step import MAX_STEP_BYTES
+
+# An entry is a step plus its header, so the entries topic must take more than the steps topic does.
+STEPS_MESSAGE_BYTES = MAX_STEP_BYTES + 2**19
+ENTRIES_MESSAGE_BYTES = MAX_STEP_BYTES + 2**20
+
+_URL = re.compile(r"kafka://([^/@\s]+)/([A-Za-z0-9._-]{1,200})/?")
+_UNKNOWN_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC)
+_client_logger = logging.getLogger("stepseal.librdkafka")
+_client_logger.addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class Cluster:
+    servers: str
+    name: str
+    settings: Mapping[str, Any] = field(repr=False)  # librdkafka properties; may hold a password.
+    timeout_s: float
+    _last_error: list[str] = field(default_factory=lambda: [""], repr=False, compare=False)
+
+    @classmethod
+    def parse(cls, url: str, settings: Mapping[str, Any], timeout_s: float) -> "Cluster":
+        match = _URL.fullmatch(url)
+        if not match:
+            raise ConfigurationError(
+                "a Kafka ledger is kafka://host:port/name, with letters, digits, '.', '_' or '-' in the name; "
+                "credentials go in STEPSEAL_KAFKA_CONFIG"
+            )
+        return cls(match[1], match[2], settings, timeout_s)
+
+    def __str__(self) -> str:
+        return f"kafka://{self.servers}/{self.name}"
+
+    @property
+    def steps_topic(self) -> str:
+        return f"{self.name}.steps"
+
+    @property
+    def entries_topic(self) -> str:
+        return f"{self.name}.entries"
+
+    @property
+    def group(self) -> str:
+        return f"{self.name}.workers"
+
+    def config(self, tuning: Mapping[str, Any], required: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's settings replace our tuning, and never what the guarantees require."""
+        return {
+            "client.id": "stepseal",
+            "reconnect.backoff.max.ms": 1000,
+            "logger": _client_logger,
+            "error_cb": self._remember,
+            **tuning,
+            **self.settings,
+            "bootstrap.servers": self.servers,
+            "allow.auto.create.topics": False,
+            **required,
+        }
+
+    def _remember(self, error: KafkaError) -> None:
+        # A request only times out; the cause, such as a wrong password, arrives here.
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._last_error[0] = error.str()
+
+    def unavailable(self, what: str) -> LogUnavailable:
+        cause = f" (last error: {self._last_error[0]})" if self._last_error[0] else ""
+        return LogUnavailable(f"{self}: {what}{cause}")
+
+    def explain(self, error: KafkaError) -> StepsealError:
+        if error.code() in _UNKNOWN_TOPIC:
+            return NotFound(f"there is no ledger at {self}; check the name, or run `stepseal init`")
+        if error.code() == KafkaError._INVALID_ARG or "AUTHORIZATION_FAILED" in error.name():
+            return ConfigurationError(f"{self}: {error.str()}")
+        return self.unavailable(error.str())
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as error:
+            raise self.explain(error.args[0]) from error

@@ -1,0 +1,186 @@
+"""Reading a ledger on Kafka."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
+
+from confluent_kafka import Consumer, IsolationLevel, KafkaError, Message, TopicCollection, TopicPartition
+from confluent_kafka.admin import AdminClient, OffsetSpec
+
+from stepseal.core.control import Keyring
+from stepseal.core.errors import IntegrityError, NotFound
+from stepseal.stream.kafka.cluster import Cluster
+from stepseal.stream.kafka.records import runs
+from stepseal.stream.log import Run
+
+T = TypeVar("T")
+
+_CONSUMER_TUNING = {
+    # Reads are short and start anywhere: neither wait for more data, nor prefetch much that gets dropped.
+    "fetch.wait.max.ms": 10,
+    "fetch.queue.backoff.ms": 5,
+    "fetch.error.backoff.ms": 50,
+    "queued.max.messages.kbytes": 16384,
+    "fetch.max.bytes": 4 * 2**20,
+}
+# Clients don't survive a fork, and destroying one in the child hangs: they are kept and never used.
+inherited: list[Any] = []
+
+
+class KafkaLog:
+    """Safe to share between threads."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self._keyring: Keyring | None = None
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._admin: AdminClient | None = None
+        self._idle: dict[bool, list[Consumer]] = {True: [], False: []}
+
+    def keyring(self) -> Keyring:
+        if self._keyring is None:
+            count = len(self.describe(self.cluster.entries_topic).partitions)
+            # Every partition has the genesis, so one that was emptied doesn't hide the ledger.
+            found = False
+            for partition in range(count):
+                first = next(self.read(partition), None)
+                found = found or first is not None
+                try:
+                    self._keyring = Keyring.from_genesis(first.entries[0].body if first and first.entries else b"")
+                    return self._keyring
+                except IntegrityError:
+                    continue
+            if found:
+                raise IntegrityError(f"the genesis of {self.cluster} is missing or malformed")
+            raise NotFound(f"{self.cluster} has no genesis: run `stepseal init`, or restore the topic")
+        return self._keyring
+
+    def ends(self) -> list[int]:
+        return self.offsets(self.cluster.entries_topic, range(self.keyring().partitions), OffsetSpec.latest())
+
+    def input_ends(self) -> list[int]:
+        return self.offsets(self.cluster.steps_topic, range(self.keyring().partitions), OffsetSpec.latest())
+
+    def read(self, partition: int, position: int = 0) -> Iterator[Run]:
+        topic = self.cluster.entries_topic
+        (end,) = self.offsets(topic, [partition], OffsetSpec.latest())
+        if not position:  # Start at what is left, so that a deleted head shows as a gap.
+            (position,) = self.offsets(topic, [partition], OffsetSpec.earliest())
+        return runs(self.messages(topic, partition, position, end))
+
+    def sealed_offset(self, partition: int) -> int:
+        last = self.last_checkpoint(partition)
+        return last.next_offset if last else 0
+
+    def last_checkpoint(self, partition: int) -> Run | None:
+        (end,) = self.offsets(self.cluster.entries_topic, [partition], OffsetSpec.latest())
+        back = 4
+        while True:
+            signed = [run for run in self.read(partition, max(end - back, 0)) if run.note]
+            if signed or back >= end:
+                return signed[-1] if signed else None
+            back *= 8
+
+    def messages(self, topic: str, partition: int, start: int, end: int) -> Iterator[Message]:
+        """Records in [start, end). The ledger is read committed; the steps topic as Faust reads it."""
+        if start >= end:
+            return
+        with self.cluster.errors(), self._consumer(committed=topic == self.cluster.entries_topic) as consumer:
+            consumer.assign([TopicPartition(topic, partition, start)])
+            deadline = time.monotonic() + self.cluster.timeout_s
+            while time.monotonic() < deadline:
+                # consume() waits for a full batch, so ask for no more than there can be.
+                for message in consumer.consume(min(end - start, 2048), 0.005):
+                    start = (message.offset() or 0) + 1
+                    if error := message.error():
+                        if error.code() == KafkaError._AUTO_OFFSET_RESET:
+                            raise self.cluster.unavailable(f"records of {topic} were deleted during the read")
+                        if error.code() != KafkaError._PARTITION_EOF:
+                            raise self.cluster.explain(error)
+                        if start > end:
+                            return
+                        start -= 1  # A new leader's end lags for a moment.
+                        continue
+                    if start <= end:
+                        yield message
+                    if start >= end:
+                        return
+                    deadline = 0
+                deadline = deadline or time.monotonic() + self.cluster.timeout_s
+            raise self.cluster.unavailable(f"timed out reading {topic}")
+
+    def offsets(self, topic: str, partitions: Iterable[int], spec: Any, committed: bool | None = None) -> list[int]:
+        if committed is None:
+            committed = topic == self.cluster.entries_topic
+        asked = {TopicPartition(topic, partition): spec for partition in partitions}
+        futures = self.admin.list_offsets(
+            asked,
+            isolation_level=IsolationLevel.READ_COMMITTED if committed else IsolationLevel.READ_UNCOMMITTED,
+            request_timeout=self.cluster.timeout_s,
+        )
+        return [self.result(futures[key]).offset for key in asked]
+
+    def describe(self, topic: str) -> Any:
+        futures = self.admin.describe_topics(TopicCollection([topic]), request_timeout=self.cluster.timeout_s)
+        return self.result(futures[topic])
+
+    def result(self, future: Future[T]) -> T:
+        """Of an admin request."""
+        with self.cluster.errors():
+            if future.exception():
+                self.admin.poll(0)  # Delivers the cause to the error callback.
+            return future.result()
+
+    @property
+    def admin(self) -> AdminClient:
+        self._leave_parents_clients()
+        with self._lock, self.cluster.errors():
+            if self._admin is None:
+                self._admin = AdminClient(self.cluster.config({}, {}))
+            return self._admin
+
+    def close(self) -> None:
+        self._leave_parents_clients()
+        with self._lock:
+            for consumers in self._idle.values():
+                while consumers:
+                    consumers.pop().close()
+            self._admin = None
+
+    def group_metadata(self) -> Any:
+        """Of the workers' group, but of no member: Faust does the joining, and the producer the fencing."""
+        config = self.cluster.config({}, {"group.id": self.cluster.group, "enable.auto.commit": False})
+        with self.cluster.errors(), closing(Consumer(config)) as consumer:
+            return consumer.consumer_group_metadata()
+
+    @contextmanager
+    def _consumer(self, committed: bool) -> Iterator[Consumer]:
+        self._leave_parents_clients()
+        with self._lock:
+            consumer = self._idle[committed].pop() if self._idle[committed] else None
+        if consumer is None:
+            required = {
+                "group.id": f"{self.cluster.name}.readers",  # Required by the client; never joined.
+                "enable.auto.commit": False,
+                "enable.partition.eof": True,
+                "auto.offset.reset": "error",
+                "isolation.level": "read_committed" if committed else "read_uncommitted",
+            }
+            consumer = Consumer(self.cluster.config(_CONSUMER_TUNING, required))
+        try:
+            yield consumer
+        finally:
+            consumer.unassign()
+            with self._lock:
+                self._idle[committed].append(consumer)
+
+    def _leave_parents_clients(self) -> None:
+        if self._pid != os.getpid():
+            inherited.append((self._admin, self._idle))
+            self._pid, self._lock = os.getpid(), threading.Lock()
+            self._admin, self._idle = None, {True: [], False: []}

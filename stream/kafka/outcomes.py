@@ -1,0 +1,53 @@
+"""What became of published steps, read from the ledger with no projection."""
+
+import time
+from collections.abc import Collection
+
+from confluent_kafka.admin import OffsetSpec
+
+from stepseal.core.entry import parse_header
+from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.sequencer import Outcome
+
+NO_WORKER = "no worker has sealed the steps in time; is `stepseal worker` running?"
+
+_CLOCK_SKEW_MS = 2000  # Between the brokers that lead the two topics.
+
+
+def find_outcomes(
+    log: KafkaLog, partition: int, offsets: Collection[int], since_ms: int, deadline: float
+) -> dict[int, tuple[Outcome, str | None]]:
+    """For offsets in the steps topic, the first of which was received at `since_ms`."""
+    first, last = min(offsets), max(offsets)
+    # A duplicate leaves no entry: it is whatever the sequencer has passed without one.
+    outcomes: dict[int, tuple[Outcome, str | None]] = dict.fromkeys(offsets, ("duplicate", None))
+    position = _position_before(log, partition, first, since_ms)
+    while True:
+        for run in log.read(partition, position):
+            if run.note is None:
+                break
+            for entry in run.entries:
+                header = parse_header(entry.header)
+                if header.offset in outcomes and header.kind != "genesis":
+                    refused = header.kind == "conflict" or header.kind == "rejected"
+                    outcomes[header.offset] = (header.kind if refused else "sealed", header.reason)  # type: ignore[assignment]
+            position = run.position
+            if run.next_offset > last:
+                return outcomes
+        if time.monotonic() > deadline:
+            raise log.cluster.unavailable(NO_WORKER)
+        time.sleep(0.02)
+
+
+def _position_before(log: KafkaLog, partition: int, offset: int, since_ms: int) -> int:
+    """Somewhere in the entries topic before the entry for `offset`. The clock only suggests where."""
+    topic, back = log.cluster.entries_topic, 16
+    (position,) = log.offsets(topic, [partition], OffsetSpec.for_timestamp(max(since_ms - _CLOCK_SKEW_MS, 0)))
+    if position < 0:
+        (position,) = log.offsets(topic, [partition], OffsetSpec.latest())
+    while (position := max(position - back, 0)) > 0:
+        run = next(log.read(partition, position), None)
+        if run and run.note and run.next_offset <= offset:
+            return run.position
+        back *= 8
+    return 0

@@ -1,0 +1,134 @@
+"""The thread that seals one partition, and tries again when Kafka fails it."""
+
+import itertools
+import logging
+import queue
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from stepseal.core.errors import LogUnavailable
+from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.kafka.transport import KafkaTransport
+from stepseal.stream.keys import KeyFolder
+from stepseal.stream.log import MAX_BATCH_STEPS
+from stepseal.stream.sealer import Sealer
+from stepseal.stream.sequencer import Input, Sealed
+
+logger = logging.getLogger(__name__)
+
+_QUEUED_FETCHES = 4
+_COMMIT_INTERVAL_S = 0.05  # A transaction costs as much as a hundred steps, so let some gather.
+_IDLE_S = 1.0
+_CHECK_INTERVAL_S = 5.0
+
+
+class PartitionThread(threading.Thread):
+    """Commits block on the broker, so each partition has its own thread."""
+
+    def __init__(
+        self, partition: int, log: KafkaLog, keys: KeyFolder, state: Path, fail: Callable[[BaseException], None]
+    ) -> None:
+        super().__init__(name=f"partition-{partition}", daemon=True)
+        self.partition = partition
+        self.stopping = threading.Event()
+        self.outcomes: Counter[str] = Counter()
+        self.sealing = False
+        self._log = log
+        self._keys = keys
+        self._state = state
+        self._fail = fail
+        self._fetches: queue.Queue[Sequence[Input]] = queue.Queue(_QUEUED_FETCHES)
+
+    def offer(self, records: Sequence[Input]) -> bool:
+        """Hand over one fetch. False means that the queue is full."""
+        try:
+            self._fetches.put_nowait(records)
+        except queue.Full:
+            return self.stopping.is_set()
+        return True
+
+    def run(self) -> None:
+        try:
+            genesis = self._log.keyring()
+            lock, state_file = self._claim_state(genesis.ledger)
+            transport = KafkaTransport(self._log, self.partition)
+            sealer = Sealer(self.partition, genesis, transport, self._keys, state_file)
+            try:
+                with closing(transport), closing(sealer):
+                    self._seal_until_stopped(sealer)
+            finally:
+                lock.release()
+        except BaseException as error:
+            self._fail(error)
+
+    def _seal_until_stopped(self, sealer: Sealer) -> None:
+        while not self.stopping.is_set():
+            try:
+                sealer.recover()
+                logger.info("partition %d: sealing from entry %d", self.partition, sealer.tip.size)
+                self.sealing = True
+                self._seal(sealer)
+            except LogUnavailable as error:
+                logger.warning("partition %d: %s; recovering", self.partition, error)
+                self.sealing = False
+                # If another worker fenced this one, the pause lets the group take the partition away.
+                self.stopping.wait(random.uniform(1, 3))
+
+    def _seal(self, sealer: Sealer) -> None:
+        progressed_at = checked_at = time.monotonic()
+        while not self.stopping.is_set():
+            began = time.monotonic()
+            records = self._take(0 if sealer.needs_signing else 0.2)
+            if self._count(sealer.feed(records)):
+                progressed_at = time.monotonic()
+            else:
+                sealer.sign()
+            if began - progressed_at > _IDLE_S:
+                # Faust may have started past the ledger's position, or be far behind it.
+                for sealed in sealer.fetch(sealer.check_input()):
+                    self._count([sealed])
+                    if self.stopping.is_set():
+                        break
+                progressed_at = checked_at = time.monotonic()
+            elif began - checked_at > _CHECK_INTERVAL_S:
+                sealer.check_input()
+                checked_at = began
+            if sealer.needs_signing and not self._fetches.full():
+                self.stopping.wait(began + _COMMIT_INTERVAL_S - time.monotonic())
+        sealer.sign()
+
+    def _take(self, wait_s: float) -> list[Input]:
+        records: list[Input] = []
+        try:
+            records += self._fetches.get(timeout=wait_s)
+            for _ in range(_QUEUED_FETCHES):
+                if len(records) < MAX_BATCH_STEPS // 2:
+                    records += self._fetches.get_nowait()
+        except queue.Empty:
+            pass
+        return records
+
+    def _count(self, batches: Iterable[Sealed]) -> int:
+        outcomes = [outcome for sealed in batches for outcome, _ in sealed.outcomes]
+        self.outcomes.update(outcomes)
+        return len(outcomes)
+
+    def _claim_state(self, ledger: str) -> tuple[FileLock, Path]:
+        """Workers may share a folder. A frozen one keeps its file, so its successor takes the next."""
+        self._state.mkdir(parents=True, exist_ok=True)
+        for slot in itertools.count():
+            file = self._state / f"{ledger}-{self.partition}-{slot}.db"
+            lock = FileLock(file.with_suffix(".lock"))
+            try:
+                lock.acquire(timeout=2 if slot == 0 else 0)  # The last owner may be about to let go.
+            except Timeout:
+                continue
+            return lock, file
+        raise AssertionError

@@ -1,0 +1,191 @@
+"""Creating a ledger's topics, and refusing ones that would lose steps."""
+
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError
+from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, ResourceType
+
+from stepseal.core.control import Control, Keyring
+from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
+from stepseal.stream.kafka.cluster import ENTRIES_MESSAGE_BYTES, STEPS_MESSAGE_BYTES
+from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.kafka.records import checkpoint_value, entry_value
+from stepseal.stream.kafka.transport import KafkaTransport, now_ms, transactional_producer
+from stepseal.stream.keys import KeyFolder, genesis_entry
+from stepseal.stream.sealer import Sealer
+
+DEFAULT_PARTITIONS = 4
+
+_BOTH = {
+    "cleanup.policy": "delete",
+    "unclean.leader.election.enable": "false",
+    "message.timestamp.type": "LogAppendTime",
+}
+_STEPS = _BOTH
+_ENTRIES = {**_BOTH, "retention.ms": "-1", "retention.bytes": "-1"}
+_STEPS_RETENTION_MS = 30 * 86_400_000
+
+
+def init(log: KafkaLog, keys: KeyFolder, partitions: int | None = None, replicas: int | None = None) -> bool:
+    """Create whatever is missing and check the rest. Returns whether the ledger is new."""
+    cluster = log.cluster
+    try:
+        keyring = log.keyring()
+    except NotFound:
+        _refuse_lost_ledger(log)
+    else:
+        if partitions not in (None, keyring.partitions):
+            raise ConfigurationError(f"{cluster} has {keyring.partitions} partitions, fixed when it was created")
+        check(log)
+        return False
+
+    count = _create_topics(log, partitions, replicas)
+    _check_topics(log, count)
+    with cluster.errors():
+        producer = transactional_producer(cluster, f"{cluster.group}.init")
+        if any(next(log.read(partition), None) for partition in range(count)):
+            return False  # Another init got there first.
+        keyring = keys.create_genesis(count, str(log.describe(cluster.steps_topic).topic_id))
+        producer.begin_transaction()
+        for partition in range(count):
+            entry, tip = genesis_entry(keyring, partition, now_ms())
+            for value in (entry_value(entry), checkpoint_value(keys.sign_checkpoint(tip), 0)):
+                producer.produce(cluster.entries_topic, value, partition=partition)
+        producer.commit_transaction(cluster.timeout_s)
+    deadline = time.monotonic() + cluster.timeout_s
+    while not all(log.offsets(cluster.entries_topic, range(count), OffsetSpec.latest())):
+        if time.monotonic() > deadline:
+            raise cluster.unavailable("the genesis was written, but is not readable yet")
+        time.sleep(0.02)  # A commit returns before its markers are written.
+    return True
+
+
+def check(log: KafkaLog) -> Keyring:
+    keyring = log.keyring()
+    try:
+        _check_topics(log, keyring.partitions)
+    except NotFound:
+        raise ConfigurationError(
+            f"the topic {log.cluster.steps_topic} was deleted; `stepseal init --resume` makes it again"
+        ) from None
+    return keyring
+
+
+def resume(log: KafkaLog, keys: KeyFolder) -> list[str]:
+    """Accept a steps topic that was re-created or has lost input, on the root key's word.
+
+    Workers must be stopped. Returns what was recorded, a line for each partition that needed it.
+    """
+    genesis = log.keyring()
+    root = keys.require(genesis.root)
+    _create_topics(log, genesis.partitions, None)
+    check(log)
+    recorded = []
+    for partition in range(genesis.partitions):
+        transport = KafkaTransport(log, partition)
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            closing(transport),
+            closing(Sealer(partition, genesis, transport, keys, Path(scratch, "state.db"))) as sealer,
+        ):
+            try:
+                sealer.recover()
+                continue
+            except ConfigurationError as error:
+                why = str(error).partition(";")[0]
+            unchecked = sealer.read_unchecked()
+            low, _ = transport.input_range()
+            data = {
+                "steps_topic_id": transport.input_topic_id(),
+                "why": why,
+                "was_at_offset": sealer.tip.next_offset,
+                "goes_on_at_offset": low,
+                "entries_signed_unchecked": unchecked,
+            }
+            sequence = max(now_ms(), sealer.tip.keyring.sequence + 1)
+            sealer.resume(Control("resume", sequence, data).sign(root, genesis.ledger), low, now_ms())
+            recorded.append(f"partition {partition}: {why}")
+    return recorded
+
+
+def _refuse_lost_ledger(log: KafkaLog) -> None:
+    group = log.cluster.group
+    futures = log.admin.list_consumer_group_offsets(
+        [ConsumerGroupTopicPartitions(group)], request_timeout=log.cluster.timeout_s
+    )
+    if any(each.offset > 0 for each in log.result(futures[group]).topic_partitions):
+        raise ConfigurationError(
+            f"steps were sealed at {log.cluster}, but {log.cluster.entries_topic} is gone or was re-created. "
+            "Restore it from a backup, or start a ledger under another name"
+        )
+
+
+def _create_topics(log: KafkaLog, partitions: int | None, replicas: int | None) -> int:
+    cluster = log.cluster
+    if partitions is None:
+        try:
+            partitions = len(log.describe(cluster.steps_topic).partitions)
+        except NotFound:
+            partitions = DEFAULT_PARTITIONS
+    if replicas is None:
+        replicas = min(3, len(log.result(log.admin.describe_cluster(request_timeout=cluster.timeout_s)).nodes))
+    configs = {
+        cluster.steps_topic: {
+            **_STEPS,
+            "retention.ms": str(_STEPS_RETENTION_MS),
+            "max.message.bytes": str(STEPS_MESSAGE_BYTES),
+        },
+        cluster.entries_topic: {**_ENTRIES, "max.message.bytes": str(ENTRIES_MESSAGE_BYTES)},
+    }
+    in_sync = {"min.insync.replicas": str(min(2, replicas))}
+    topics = [NewTopic(name, partitions, replicas, config=config | in_sync) for name, config in configs.items()]
+    for name, future in log.admin.create_topics(topics, request_timeout=cluster.timeout_s).items():
+        error = future.exception()
+        if error and error.args[0].code() == KafkaError.INVALID_REPLICATION_FACTOR:
+            raise ConfigurationError(f"{error.args[0].str()} Lower --replicas.")
+        if not error or error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+            log.result(future)
+        _await_leaders(log, name)
+    return partitions
+
+
+def _await_leaders(log: KafkaLog, topic: str) -> None:
+    deadline = time.monotonic() + log.cluster.timeout_s
+    while True:
+        try:
+            log.offsets(topic, range(len(log.describe(topic).partitions)), OffsetSpec.latest())
+            return
+        except (NotFound, LogUnavailable):
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+def _check_topics(log: KafkaLog, partitions: int) -> None:
+    cluster, problems = log.cluster, []
+    for topic, required, least_bytes in (
+        (cluster.steps_topic, _STEPS, STEPS_MESSAGE_BYTES),
+        (cluster.entries_topic, _ENTRIES, ENTRIES_MESSAGE_BYTES),
+    ):
+        if (count := len(log.describe(topic).partitions)) != partitions:
+            cure = "delete it and run `stepseal init --resume`, which records that its unsealed steps are lost"
+            if topic == cluster.entries_topic:
+                cure = "copy its records to a topic with the right count, or start a ledger under another name"
+            problems.append(f"{topic} has {count} partitions, but the ledger has {partitions}: {cure}")
+        resource = ConfigResource(ResourceType.TOPIC, topic)
+        found = log.result(log.admin.describe_configs([resource], request_timeout=cluster.timeout_s)[resource])
+        wrong = {name: value for name, value in required.items() if found[name].value != value}
+        if int(found["max.message.bytes"].value) < least_bytes:
+            wrong["max.message.bytes"] = str(least_bytes)
+        if wrong:
+            has = ", ".join(f"{name}={found[name].value}" for name in wrong)
+            wanted = ",".join(f"{name}={value}" for name, value in wrong.items())
+            problems.append(
+                f"{topic} has {has}, which can lose or misdate records: run "
+                f"`kafka-configs.sh --bootstrap-server {cluster.servers} --alter --topic {topic} --add-config {wanted}`"
+            )
+    if problems:
+        raise ConfigurationError("; ".join(problems))

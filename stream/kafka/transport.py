@@ -1,0 +1,96 @@
+"""One partition's transactional writer on Kafka."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from confluent_kafka import Message, Producer, TopicPartition
+from confluent_kafka.admin import OffsetSpec
+
+from stepseal.stream.kafka.cluster import ENTRIES_MESSAGE_BYTES, Cluster
+from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.kafka.records import checkpoint_value, entry_value, runs
+from stepseal.stream.log import Run
+from stepseal.stream.sequencer import Record
+
+
+def transactional_producer(cluster: Cluster, transactional_id: str) -> Producer:
+    """Returns once every earlier producer with this id is fenced and its transaction settled."""
+    tuning = {"compression.type": "lz4", "linger.ms": 20, "retry.backoff.ms": 10}
+    required = {
+        "transactional.id": transactional_id,
+        "enable.idempotence": True,
+        "acks": "all",
+        "message.max.bytes": ENTRIES_MESSAGE_BYTES,
+        "batch.size": 1_000_000,
+        "queue.buffering.max.messages": 100_000,
+        "queue.buffering.max.kbytes": 2**18,
+    }
+    producer = Producer(cluster.config(tuning, required))
+    # Otherwise the first record waits for librdkafka's once-a-second scan for unknown topics.
+    producer.list_topics(cluster.entries_topic, cluster.timeout_s)
+    producer.init_transactions(cluster.timeout_s)
+    return producer
+
+
+class KafkaTransport:
+    def __init__(self, log: KafkaLog, partition: int) -> None:
+        self._log = log
+        self._cluster = log.cluster
+        self._partition = partition
+        self._producer: Producer | None = None
+        self._group_metadata = log.group_metadata()
+
+    def fence(self) -> None:
+        self.close()
+        with self._cluster.errors():
+            self._producer = transactional_producer(self._cluster, f"{self._cluster.group}.{self._partition}")
+
+    def read_ledger(self, position: int) -> Iterator[Run]:
+        # To the very end, not the last stable offset: that can trail a commit whose marker is on its way.
+        topic, partition = self._cluster.entries_topic, self._partition
+        (start,) = self._log.offsets(topic, [partition], OffsetSpec.earliest())
+        (end,) = self._log.offsets(topic, [partition], OffsetSpec.latest(), committed=False)
+        return runs(self._log.messages(topic, partition, max(start, position), end))
+
+    def input_topic_id(self) -> str:
+        return str(self._log.describe(self._cluster.steps_topic).topic_id)
+
+    def input_range(self) -> tuple[int, int]:
+        (low,) = self._log.offsets(self._cluster.steps_topic, [self._partition], OffsetSpec.earliest())
+        (high,) = self._log.offsets(self._cluster.steps_topic, [self._partition], OffsetSpec.latest())
+        return low, high
+
+    def read_input(self, start: int, end: int) -> Iterator[Record]:
+        for message in self._log.messages(self._cluster.steps_topic, self._partition, start, end):
+            yield Record(message.offset() or 0, message.timestamp()[1], message.key(), message.value())
+
+    def commit(self, runs: Sequence[Run], next_offset: int) -> int:
+        producer, cluster, partition = self._producer, self._cluster, self._partition
+        assert producer is not None
+        checkpoints: list[Message] = []
+
+        def delivered(_error: Any, message: Message) -> None:  # A failed delivery fails the commit.
+            checkpoints.append(message)
+
+        with cluster.errors():
+            producer.begin_transaction()
+            produce, topic = producer.produce, cluster.entries_topic
+            for run in runs:
+                for entry in run.entries:
+                    produce(topic, entry_value(entry), None, partition)
+                if run.note:
+                    produce(topic, checkpoint_value(run.note, run.next_offset), None, partition, delivered)
+            offsets = [TopicPartition(cluster.steps_topic, partition, next_offset)]
+            producer.send_offsets_to_transaction(offsets, self._group_metadata, cluster.timeout_s)
+            producer.commit_transaction(cluster.timeout_s)
+        return (checkpoints[-1].offset() or 0) if checkpoints else 0
+
+    def close(self) -> None:
+        if self._producer is not None:
+            self._producer.purge()
+            self._producer = None
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000

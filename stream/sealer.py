@@ -1,0 +1,222 @@
+"""One partition's writer: the only place that knows the order of recovery and of a commit."""
+
+import logging
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from stepseal.core.control import Keyring
+from stepseal.core.entry import Entry, parse_header
+from stepseal.core.errors import ConfigurationError, IntegrityError
+from stepseal.stream.keys import KeyFolder
+from stepseal.stream.log import Run, batches
+from stepseal.stream.sequencer import Input, Record, Sealed, recall, seal
+from stepseal.stream.state import SequencerState
+from stepseal.stream.tip import Tip, follow
+
+logger = logging.getLogger(__name__)
+
+_RESUME = "`stepseal init --resume` records that in the ledger and goes on"
+
+
+class Transport(Protocol):
+    """A partition of both topics. Any method may raise LogUnavailable; `commit` may then have succeeded."""
+
+    def fence(self) -> None:
+        """Become the only writer. Every earlier transaction is settled when this returns."""
+
+    def read_ledger(self, position: int) -> Iterator[Run]: ...
+
+    def input_topic_id(self) -> str: ...
+
+    def input_range(self) -> tuple[int, int]:
+        """The first offset still kept, and the one after the last."""
+
+    def read_input(self, start: int, end: int) -> Iterator[Input]: ...
+
+    def commit(self, runs: Sequence[Run], next_offset: int) -> int:
+        """Append atomically, with the group's offset. Returns the last checkpoint's position."""
+
+
+class Sealer:
+    """After any error, call `recover` before anything else.
+
+    A checkpoint travels in the transaction after the entries that it signs, so only what has committed
+    is signed. The state file commits after that checkpoint, so it always holds a signed prefix.
+    """
+
+    def __init__(
+        self, partition: int, genesis: Keyring, transport: Transport, keys: KeyFolder, state_file: Path
+    ) -> None:
+        self._partition = partition
+        self._genesis = genesis
+        self._transport = transport
+        self._keys = keys
+        self._state_file = state_file
+        self._db: sqlite3.Connection | None = None
+        self._passed_hint = 0
+        self.needs_signing = False
+        self.tip: Tip
+
+    def recover(self) -> None:
+        tail = self._read_to_end()
+        self._keys.require(self.tip.keyring.key("checkpoint"))
+        self.check_input()
+        if tail:
+            self._derive_again(tail)
+        self.needs_signing = True  # Also puts right a group offset that was lost or ran ahead.
+        self.sign()
+
+    def check_input(self) -> int:
+        """Refuse a steps topic that can no longer follow on from the ledger. Returns its end."""
+        low, high = self._transport.input_range()
+        if self._transport.input_topic_id() != self.tip.keyring.steps_topic_id:
+            raise ConfigurationError(f"the steps topic was re-created, and unsealed steps may be lost; {_RESUME}")
+        if high < self.tip.next_offset:
+            raise ConfigurationError(
+                f"partition {self._partition} of the steps topic ends at offset {high}, but was sealed "
+                f"up to {self.tip.next_offset}: the broker lost records; {_RESUME}"
+            )
+        if low > max(self.tip.next_offset, self._passed_hint):
+            raise ConfigurationError(
+                f"offsets {self.tip.next_offset} to {low - 1} in partition {self._partition} of the steps "
+                f"topic expired before they were sealed; {_RESUME}"
+            )
+        if low > self.tip.next_offset:  # Only duplicates lay between, and they leave no entry.
+            self.tip = replace(self.tip, next_offset=low)
+        return high
+
+    def feed(self, records: Sequence[Input]) -> list[Sealed]:
+        """Seal what the ledger doesn't cover yet. Input that was skipped on the way here is fetched first."""
+        return [self._commit(batch) for batch in _batches(self._in_order(records))]
+
+    def fetch(self, end: int) -> Iterator[Sealed]:
+        """Seal up to `end`, reading the steps topic directly."""
+        for batch in _batches(self._transport.read_input(self.tip.next_offset, end)):
+            yield self._commit(batch)
+        if self.tip.next_offset < end:  # Transaction markers take offsets.
+            self.tip, self.needs_signing = replace(self.tip, next_offset=end), True
+
+    def sign(self) -> None:
+        if self.needs_signing:
+            self._commit([])
+
+    def resume(self, record: bytes, next_offset: int, now_ms: int) -> None:
+        """Seal a root-signed resume record, and go on from `next_offset`. Follows `read_unchecked`."""
+        sealed = seal(self.tip, [Record(next_offset - 1, now_ms, b"stepseal:control", record)], self._state)
+        if sealed.outcomes != [("sealed", None)]:
+            raise IntegrityError(f"the resume record was refused: {sealed.outcomes[0][1]}")
+        # No worker could derive this entry again, so its checkpoint shares the transaction.
+        signed = Run([], self._keys.sign_checkpoint(self.tip), next_offset=self.tip.next_offset)
+        resumed = Run(sealed.entries, self._keys.sign_checkpoint(sealed.tip), next_offset=next_offset)
+        self._transport.commit([signed, resumed], next_offset)
+
+    def read_unchecked(self) -> int:
+        """Take the ledger as it is, for `resume`. Returns how many entries had no checkpoint."""
+        tail = self._read_to_end()
+        followed = follow(self.tip, tail)
+        self._state.apply(recall(followed, tail, self._state))
+        self.tip = followed.tip
+        return len(tail)
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+            self._db = None
+
+    def _commit(self, batch: Sequence[Input]) -> Sealed:
+        sealed = seal(self.tip, batch, self._state)
+        note = self._keys.sign_checkpoint(self.tip) if self.needs_signing else None
+        runs = [Run([], note, next_offset=self.tip.next_offset), Run(sealed.entries, None)]
+        position = self._transport.commit(runs, sealed.tip.next_offset)
+        if note:
+            self._state.save(self.tip, note, position)
+            self._commit_state()
+        self._state.apply(sealed.changes)
+        self.tip, self.needs_signing = sealed.tip, bool(batch)
+        return sealed
+
+    def _in_order(self, records: Iterable[Input]) -> Iterator[Input]:
+        expected = self.tip.next_offset
+        for record in records:
+            if record.offset > expected:
+                self.check_input()
+                yield from self._transport.read_input(max(expected, self.tip.next_offset), record.offset)
+            if record.offset >= expected:
+                yield record
+                expected = record.offset + 1
+
+    def _read_to_end(self) -> list[Entry]:
+        """Fence, then bring the state up to the last checkpoint. Returns the entries after it."""
+        self.close()
+        self._transport.fence()
+        self._open_state()
+        anchor, tail = self._state.saved.note, []
+        for run in self._transport.read_ledger(self._state.saved.position):
+            if anchor and (run.entries or run.note != anchor):
+                break
+            if run.note is None:
+                tail = run.entries
+            elif not anchor:
+                self.tip = self._state.absorb(self.tip, run)
+                self._commit_state()
+            anchor = ""
+            self._passed_hint = run.next_offset if run.note else self._passed_hint
+        if anchor:
+            raise IntegrityError(
+                f"partition {self._partition} no longer holds the {self.tip.size:,} entries that this worker "
+                f"saw signed. If the topic was restored on purpose, delete {self._state_file.parent}"
+            )
+        if not self.tip.size:
+            raise IntegrityError(f"partition {self._partition} of the ledger is empty; restore it from a backup")
+        return tail
+
+    def _derive_again(self, tail: list[Entry]) -> None:
+        """Anyone who can write to the entries topic could have put an unsigned tail there."""
+        end = parse_header(tail[-1].header).offset + 1
+        derived: list[Entry] = []
+        first = self.tip.size
+        for batch in _batches(self._transport.read_input(self.tip.next_offset, min(end, self.check_input()))):
+            sealed = seal(self.tip, batch, self._state)
+            self._state.apply(sealed.changes)
+            self.tip = sealed.tip
+            derived += sealed.entries
+            if len(derived) > len(tail):
+                break
+        if derived != tail:
+            raise IntegrityError(
+                f"the unsigned entries from {first:,} on in partition {self._partition} are not what the steps "
+                "topic gives: someone else wrote to the entries topic. They will not be signed; "
+                "see the operations manual"
+            )
+
+    def _open_state(self) -> None:
+        for last_try in (False, True):
+            try:
+                self._db = sqlite3.connect(self._state_file, isolation_level=None)
+                self._db.execute("PRAGMA journal_mode = WAL")
+                self._db.execute("PRAGMA synchronous = NORMAL")  # Losing the last commits only makes it stale.
+                self._db.execute("PRAGMA cache_size = -16384")
+                self._db.execute("BEGIN IMMEDIATE")
+                self._state = SequencerState(self._db)
+                self.tip = self._state.load(self._partition, self._genesis)
+                if self._state.is_sound():
+                    return
+            except (sqlite3.DatabaseError, UnicodeDecodeError, TypeError) as error:
+                if last_try:
+                    raise ConfigurationError(f"can't use {self._state_file}: {error}") from None
+            logger.warning("%s is damaged; rebuilding it from the ledger", self._state_file)
+            self.close()
+            for suffix in ("", "-wal", "-shm"):
+                Path(f"{self._state_file}{suffix}").unlink(missing_ok=True)
+
+    def _commit_state(self) -> None:
+        assert self._db
+        self._db.execute("COMMIT")
+        self._db.execute("BEGIN IMMEDIATE")
+
+
+def _batches(records: Iterable[Input]) -> Iterator[Sequence[Input]]:
+    return batches(records, lambda record: len(record.value or b""))

@@ -1,0 +1,239 @@
+"""The sequencer: numbers and chains steps. A pure function of its input, with no clock or randomness."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
+
+from stepseal.core.control import ROOT_TYPES, Keyring
+from stepseal.core.entry import Entry, Header, encode_header
+from stepseal.core.errors import IntegrityError, InvalidInput
+from stepseal.core.ids import CONTROL_SESSION, MAX_ID_CHARS, keyed_step_id, positional_step_id
+from stepseal.core.step import MAX_STEP_BYTES, check_step, parse_object
+from stepseal.stream.tip import Followed, Tip
+
+Outcome = Literal["sealed", "duplicate", "conflict", "rejected"]
+SeenKey = tuple[int, int]  # The index of the session's first entry, and a digest of the step id.
+
+_CONTROL_KEY = CONTROL_SESSION.encode()
+_OVERSIZE_KEPT_BYTES = 64 * 2**10
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+class Input(Protocol):
+    """A record of the steps topic."""
+
+    @property
+    def offset(self) -> int: ...
+    @property
+    def timestamp(self) -> int: ...
+    @property
+    def key(self) -> bytes | None: ...
+    @property
+    def value(self) -> bytes | None: ...
+
+
+class Record(msgspec.Struct, gc=False):
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+
+
+class Head(msgspec.Struct, array_like=True, gc=False):
+    first: int  # The index of the session's first entry. As a key it keeps live sessions together on disk.
+    length: int
+    hash: str
+
+
+class Memory(Protocol):
+    """What the sequencer remembers of earlier batches. It only reads; the caller applies `Changes`."""
+
+    def heads(self, session_ids: Collection[str]) -> dict[str, Head]: ...
+    def fingerprints(self, keys: Collection[SeenKey]) -> dict[SeenKey, int]: ...
+
+
+@dataclass
+class Changes:
+    heads: dict[str, Head] = field(default_factory=dict)
+    seen: dict[SeenKey, int] = field(default_factory=dict)
+    steps: int = 0
+
+
+class Sealed(NamedTuple):
+    tip: Tip
+    entries: list[Entry]
+    changes: Changes
+    outcomes: list[tuple[Outcome, str | None]]  # One for each input, with the reason if there is one.
+
+
+class _Candidate(msgspec.Struct, gc=False):
+    session_id: str
+    step_id: str
+    id_digest: int
+    fingerprint: int
+
+
+def partition_of(session_id: str, partitions: int) -> int:
+    """Where Java's default partitioner, and librdkafka's murmur2_random, put the session."""
+    if partitions == 1:
+        return 0
+    from confluent_kafka import murmur2  # An embedded ledger never loads the Kafka client.
+
+    return murmur2(session_id.encode(), partitions)
+
+
+def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
+    """Turn each record into one entry, or into none if it repeats a sealed step."""
+    candidates = [_examine(record, tip) for record in records]
+    steps = [each for each in candidates if type(each) is _Candidate]
+    heads = memory.heads({step.session_id for step in steps})
+    known = memory.fingerprints(
+        [(heads[step.session_id].first, step.id_digest) for step in steps if step.session_id in heads]
+    )
+    keyring, partition, index = tip.keyring, tip.partition, tip.size
+    changes, entries, leaves = Changes(), [], []
+    outcomes: list[tuple[Outcome, str | None]] = []
+
+    for record, candidate in zip(records, candidates, strict=True):
+        body = record.value or b""
+        if len(body) > MAX_STEP_BYTES:
+            body = body[:_OVERSIZE_KEPT_BYTES]
+        digest = sha256(body).hexdigest()
+        header = Header(1, keyring.ledger, partition, index, "step", record.offset, max(record.timestamp, 0), digest)
+        head = None
+        try:
+            if isinstance(candidate, InvalidInput):
+                raise candidate
+            if candidate is None:
+                candidate = _examine_control(body, keyring, partition, index)
+                key = (0, candidate.id_digest)
+                known |= memory.fingerprints([key])
+            elif head := heads.get(candidate.session_id):
+                key = (head.first, candidate.id_digest)
+            else:
+                _check_placement(candidate.session_id, tip)
+                key = (index, candidate.id_digest)
+
+            header.session_id, header.step_id = candidate.session_id, candidate.step_id
+            earlier = known.get(key)
+            if earlier == candidate.fingerprint:
+                outcomes.append(("duplicate", None))
+                continue
+            if earlier is not None:
+                header.kind, header.reason = "conflict", "its id is already sealed with other content"
+            elif key[0] == 0:
+                keyring = keyring.after(body, index)
+                header.kind = "control"
+            else:
+                header.step_number, header.prev_hash = (head.length + 1, head.hash) if head else (1, None)
+        except (InvalidInput, IntegrityError) as error:
+            header.kind, header.reason = "rejected", str(error)
+            header.session_id, header.step_id = _claimed_session(record.key), None
+
+        raw = encode_header(header)
+        leaf = sha256(b"\x00" + raw).digest()
+        entries.append(Entry(raw, body))
+        leaves.append(leaf)
+        index += 1
+        if header.reason is not None:
+            outcomes.append(("conflict" if header.kind == "conflict" else "rejected", header.reason))
+            continue
+        assert type(candidate) is _Candidate
+        outcomes.append(("sealed", None))
+        known[key] = changes.seen[key] = candidate.fingerprint
+        if header.step_number:
+            head = Head(key[0], header.step_number, leaf.hex())
+            heads[candidate.session_id] = changes.heads[candidate.session_id] = head
+            changes.steps += 1
+
+    frontier = tip.frontier.copy()
+    frontier.extend(leaves)
+    next_offset = records[-1].offset + 1 if records else tip.next_offset
+    return Sealed(Tip(partition, keyring, frontier, next_offset), entries, changes, outcomes)
+
+
+def recall(followed: Followed, entries: Sequence[Entry], memory: Memory) -> Changes:
+    """What sealing these entries changed: this is how the memory is rebuilt from the ledger."""
+    heads: Mapping[str, Head] = memory.heads({h.session_id for h in followed.headers if h.session_id})
+    changes = Changes()
+    for header, leaf, entry in zip(followed.headers, followed.leaves, entries, strict=True):
+        if header.kind not in ("step", "control") or not header.session_id or not header.step_id:
+            continue
+        first = 0
+        if header.kind == "step":
+            head = changes.heads.get(header.session_id) or heads.get(header.session_id)
+            first = head.first if head else header.index
+            changes.heads[header.session_id] = Head(first, header.step_number or 0, leaf.hex())
+            changes.steps += 1
+        try:
+            fingerprint = _fingerprint(parse_object(entry.body))
+        except InvalidInput:  # An altered body must not stop the partition; a repeat becomes a conflict.
+            fingerprint = 0
+        changes.seen[first, _digest(header.step_id.encode())] = fingerprint
+    return changes
+
+
+def _examine(record: Input, tip: Tip) -> _Candidate | InvalidInput | None:
+    """A step, or why the record can't be one. None for a control record, which needs the keyring."""
+    body = record.value
+    if body is None:
+        return InvalidInput("a tombstone: the record has no value")
+    if len(body) > MAX_STEP_BYTES:
+        return InvalidInput(
+            f"{len(body):,} bytes is over the limit of 16 MiB; the first 64 KiB are kept, "
+            f"and the SHA-256 of the whole is {sha256(body).hexdigest()}"
+        )
+    if record.key == _CONTROL_KEY:
+        return None
+    try:
+        fields = parse_object(body)
+        check_step(fields)
+    except InvalidInput as error:
+        return error
+    session_id = fields["session_id"]
+    if record.key != session_id.encode():
+        return InvalidInput(f"the record {'has another' if record.key else 'has no'} key; it must be the session id")
+    if key := fields.get("idempotency_key"):
+        step_id = keyed_step_id(session_id, key)
+    else:
+        step_id = fields.get("step_id") or positional_step_id(
+            tip.keyring.ledger, tip.partition, record.offset, record.timestamp
+        )
+    return _Candidate(session_id, step_id, _digest(step_id.encode()), _fingerprint(fields))
+
+
+def _examine_control(body: bytes, keyring: Keyring, partition: int, index: int) -> _Candidate:
+    # The signature comes first, or anyone could take a sequence number by publishing it.
+    control = keyring.open_control(body, index)
+    if partition and control.type not in ROOT_TYPES:
+        raise InvalidInput("wrong partition: an admin record belongs in partition 0")
+    step_id = control.step_id
+    return _Candidate(CONTROL_SESSION, step_id, _digest(step_id.encode()), _fingerprint(parse_object(body)))
+
+
+def _check_placement(session_id: str, tip: Tip) -> None:
+    if (right := partition_of(session_id, tip.keyring.partitions)) != tip.partition:
+        raise InvalidInput(
+            f"wrong partition: the session belongs in partition {right}; "
+            "use Java's default partitioner, or partitioner=murmur2_random in librdkafka"
+        )
+
+
+def _fingerprint(fields: dict[str, Any]) -> int:
+    """Of what a retry keeps the same, whatever its key order and spacing. Consumes `fields`."""
+    for name in ("salt", "logged_at", "step_id", "attestation"):
+        fields.pop(name, None)
+    if type(step_type := fields.get("step_type")) is str:
+        fields["step_type"] = step_type.lower()
+    return _digest(_encode_sorted(fields))
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(sha256(data).digest()[:8]) >> 1  # The most that an SQLite integer holds.
+
+
+def _claimed_session(key: bytes | None) -> str | None:
+    return key[: 4 * MAX_ID_CHARS].decode(errors="replace")[:MAX_ID_CHARS] if key else None

@@ -1,0 +1,68 @@
+"""The verified end of a partition, and how a reader moves it on."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from stepseal.core.checkpoint import Checkpoint, origin
+from stepseal.core.control import Keyring, changes_keyring
+from stepseal.core.entry import Entry, Header, parse_header
+from stepseal.core.errors import IntegrityError
+from stepseal.core.merkle import Frontier, leaf_hash
+
+
+@dataclass(frozen=True, slots=True)
+class Tip:
+    partition: int
+    keyring: Keyring
+    frontier: Frontier  # Never changed in place, so a failed write leaves the old tip usable.
+    next_offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.frontier.size
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(origin(self.keyring.ledger, self.partition), self.size, self.frontier.root())
+
+    def check(self, note: str) -> None:
+        """Raise unless `note` is the signed checkpoint of exactly this tree."""
+        try:
+            if self.keyring.open_checkpoint(note, self.partition) != self.checkpoint():
+                raise IntegrityError(f"its first {self.size:,} entries are not the ones that were signed")
+        except IntegrityError as error:
+            raise _halt(self.partition, str(error)) from None
+
+
+class Followed(NamedTuple):
+    tip: Tip
+    headers: list[Header]
+    leaves: list[bytes]
+    nodes: list[bytes]
+
+
+def follow(tip: Tip, entries: list[Entry]) -> Followed:
+    """Add entries to the tree, halting on a gap. Trust them only once `Tip.check` has passed."""
+    keyring, headers = tip.keyring, []
+    for index, entry in enumerate(entries, tip.size):
+        try:
+            header = parse_header(entry.header)
+            if header.index != index:
+                raise IntegrityError(f"entry {header.index} stands in its place")
+            if header.ledger != keyring.ledger or header.partition != tip.partition:
+                raise IntegrityError("it belongs to another ledger or partition")
+            if index == 0 and entry.body != keyring.records[0][1]:
+                raise IntegrityError("it is not this ledger's genesis")
+            if changes_keyring(header):
+                keyring = keyring.after(entry.body, index)
+        except IntegrityError as error:
+            raise _halt(tip.partition, f"entry {index}: {error}") from None
+        headers.append(header)
+    leaves = [leaf_hash(entry.header) for entry in entries]
+    frontier = tip.frontier.copy()
+    nodes = frontier.extend(leaves)
+    next_offset = headers[-1].offset + 1 if headers else tip.next_offset
+    return Followed(replace(tip, keyring=keyring, frontier=frontier, next_offset=next_offset), headers, leaves, nodes)
+
+
+def _halt(partition: int, why: str) -> IntegrityError:
+    return IntegrityError(f"the log is broken in partition {partition}: {why}. `stepseal verify` says more")
