@@ -84,9 +84,7 @@ def find_program(name: str, package: str) -> str:
 
 def run_quietly(command: list[str], purpose: str, timeout_s: int) -> None:
     try:
-        result = subprocess.run(
-            command, capture_output=True, text=True, timeout=timeout_s, check=False
-        )
+        result = subprocess.run(command, capture_output=True, text=True, timeout=timeout_s, check=False)
     except subprocess.TimeoutExpired:
         fail(f"could not {purpose} within {timeout_s} s")
     if result.returncode:
@@ -238,9 +236,7 @@ def listener(text: str) -> tuple[str, int]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--port", type=port_number, default=9092, help="for clients (9092)")
     parser.add_argument("--dir", type=Path, help="folder for the data and configuration")
     parser.add_argument("--node-id", type=int, default=1, help="place in --controller-ports (1)")

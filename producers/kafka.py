@@ -8,13 +8,14 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.util import Finalize
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaException, Producer
 
 from stepseal.core.errors import StepsealError
 from stepseal.producers.outgoing import Outgoing
-from stepseal.producers.receipt import Receipt
+from stepseal.producers.receipt import Publisher, Receipt
 from stepseal.stream.kafka.cluster import STEPS_MESSAGE_BYTES
 from stepseal.stream.kafka.log import KafkaLog, inherited
 from stepseal.stream.kafka.outcomes import find_outcomes
@@ -56,6 +57,8 @@ class KafkaPublisher:
         self._pid = 0
         self._producer: Producer | None = None
         self._starting = threading.Lock()
+        self._uncollected = 0
+        self._exiting = False
         self._reset()
 
     def publish(self, steps: Sequence[Outgoing], partition: int | None = None) -> list[Receipt]:
@@ -205,3 +208,7 @@ class KafkaPublisher:
                     return producer.produce(*arguments, report.__setitem__)
             if time.monotonic() > deadline:
                 raise self._cluster.unavailable("the queue of undelivered steps is full; this step was not taken")
+
+
+def open_publisher(log: KafkaLog, spool: Path | None) -> Publisher:
+    return KafkaPublisher(log)

@@ -1,19 +1,31 @@
 """A session block, which saves repeating the ids."""
 
-import asyncio
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 from stepseal.core.step import StepType
-from stepseal.producers.receipt import Receipt
+
+if TYPE_CHECKING:
+    from stepseal.producers.receipt import Receipt
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # A stack, innermost last. Each thread and task has its own, even when they share one Session.
-_open: ContextVar[tuple["Session", ...]] = ContextVar("stepseal_sessions", default=())
+_open: ContextVar[tuple[Session, ...]] = ContextVar("stepseal_sessions", default=())
 
 
-def current_session() -> "Session | None":
+async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    import asyncio  # A synchronous agent need not pay for this import.
+
+    return await asyncio.to_thread(function, *args, **kwargs)
+
+
+def current_session() -> Session | None:
     sessions = _open.get()
     return sessions[-1] if sessions else None
 
@@ -34,13 +46,13 @@ class Session:
         return self._log_step(step_type=step_type, content=content, **self._defaults | fields)
 
     async def alog_step(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
-        return await asyncio.to_thread(self.log_step, step_type, content, **fields)
+        return await in_thread(self.log_step, step_type, content, **fields)
 
     def end(self, outcome: Any, **fields: Any) -> Receipt:
         return self.log_step(StepType.SESSION_END, outcome, **fields)
 
     async def aend(self, outcome: Any, **fields: Any) -> Receipt:
-        return await asyncio.to_thread(self.end, outcome, **fields)
+        return await in_thread(self.end, outcome, **fields)
 
     def __enter__(self) -> Self:
         _open.set((*_open.get(), self))
@@ -56,7 +68,7 @@ class Session:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         _open.set(_open.get()[:-1])
         if error:
-            await asyncio.to_thread(self._log_failure, error)
+            await in_thread(self._log_failure, error)
 
     def _log_failure(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):

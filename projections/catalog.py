@@ -26,7 +26,7 @@ SQL = Path(__file__).parent / "sql"
 
 _EMPTY = "empty.parquet"  # Gives the views their columns while there are no segments.
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-_FILE_FORMAT = {"storage_compatibility_version": "v1.2.0", "default_block_size": 16384, "threads": 1}
+_FILE_FORMAT: dict[str, Any] = {"storage_compatibility_version": "v1.2.0", "default_block_size": 16384, "threads": 1}
 
 
 def _duckdb(path: Path | str, read_only: bool = False, **config: Any) -> "DuckDBPyConnection":

@@ -82,9 +82,7 @@ _decode_body = msgspec.json.Decoder(_Body).decode
 _decode_text = msgspec.json.Decoder(str).decode
 
 
-def to_rows(
-    headers: Sequence[Header], leaves: Sequence[bytes], entries: Sequence[Entry], keyring: Keyring
-) -> pa.Table:
+def to_rows(headers: Sequence[Header], leaves: Sequence[bytes], entries: Sequence[Entry], keyring: Keyring) -> pa.Table:
     """One row an entry. A body that isn't the one sealed gives `intact` false, and fills no column."""
     if not entries:
         return SCHEMA.empty_table()
@@ -116,7 +114,9 @@ def to_rows(
     step_fields = dict(zip(_Body.__struct_fields__, zip(*bodies, strict=True), strict=True))
     header_fields = dict(zip(Header.__struct_fields__, zip(*map(astuple, headers), strict=True), strict=True))
     columns: dict[str, Sequence[Any]] = {
-        **{name: header_fields[name] for name in ("partition", "kind", "step_id", "step_number", "prev_hash", "reason")},
+        **{
+            name: header_fields[name] for name in ("partition", "kind", "step_id", "step_number", "prev_hash", "reason")
+        },
         "entry_index": header_fields["index"],
         "source_offset": header_fields["offset"],
         "received_at": [ms * 1000 for ms in header_fields["received_ms"]],

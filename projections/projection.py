@@ -1,11 +1,11 @@
 """A projection folder: a projector for each partition, and the catalog over them all."""
 
+import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from collections.abc import Iterator
 from pathlib import Path
 
 from stepseal.core.errors import ConfigurationError, LogUnavailable
@@ -13,7 +13,6 @@ from stepseal.projections import catalog, compaction
 from stepseal.projections.manifest import Snapshot
 from stepseal.projections.projector import Progress, Projector
 from stepseal.stream.log import Log
-import logging
 
 logger = logging.getLogger(__name__)
 

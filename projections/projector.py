@@ -51,8 +51,8 @@ class Projector:
         """Project from the start. Readers see the old projection until the new one is whole."""
         with self._lock("compact"), self._lock("publish"):
             snapshot = self._empty()
-            for snapshot in self._extend(snapshot, as_of_ms, progress):  # noqa: B020
-                pass
+            for longer in self._extend(snapshot, as_of_ms, progress):
+                snapshot = longer
             manifest = revise(snapshot.manifest, as_of_ms=as_of_ms)
             while window := compaction.choose(manifest.segments):
                 manifest = _with_merged(manifest, segments.merge(self._folder, window))
@@ -117,7 +117,9 @@ class Projector:
         elif not tip.size:
             raise IntegrityError(f"partition {self._partition} of the log is empty; `stepseal verify` says more")
 
-    def _write(self, snapshot: Snapshot, pending: "_Pending", tip: Tip, run: Run, progress: Progress | None) -> Snapshot:
+    def _write(
+        self, snapshot: Snapshot, pending: "_Pending", tip: Tip, run: Run, progress: Progress | None
+    ) -> Snapshot:
         assert run.note is not None
         tip.check(run.note)  # The last checkpoint covers everything before it.
         manifest, added = snapshot.manifest, []

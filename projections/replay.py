@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stepseal.core.entry import Break, Entry, Header, check_body, parse_header
-from stepseal.core.errors import IntegrityError, NotFound, ProjectionAltered
+from stepseal.core.errors import IntegrityError, ProjectionAltered
 from stepseal.core.merkle import leaf_hash
 from stepseal.core.recorded import RecordedStep, Trace, follow_chain, recorded_step
 from stepseal.projections.columns import first_difference, to_rows
@@ -38,7 +38,9 @@ class Stored:
         return cls(rows, entries, headers, [leaf_hash(entry.header) for entry in entries])
 
     @classmethod
-    def find(cls, snapshot: Snapshot, kind: str, session_id: str, step_id: str | None = None, start: int = 0) -> "Stored":
+    def find(
+        cls, snapshot: Snapshot, kind: str, session_id: str, step_id: str | None = None, start: int = 0
+    ) -> "Stored":
         rows = snapshot.session_rows(session_id, step_id, start)
         return cls.of(rows.filter(pc.and_(pc.equal(rows["kind"], kind), pc.greater_equal(rows["entry_index"], start))))
 
@@ -71,7 +73,7 @@ def compare_with_log(log: EmbeddedLog, trace: Trace, stored: Stored, known_lengt
     in_log = log.stored([header.index for header in stored.headers])
     for number, (header, entry, found) in enumerate(zip(stored.headers, stored.entries, in_log, strict=True), 1):
         if found is None or found.header != entry.header:
-            actual = found and leaf_hash(found.header).hex()
+            actual = leaf_hash(found.header).hex() if found else None
             what = "its entry was altered in the log" if found else "it was deleted from the log"
             return trace.broken(Break(number, what, leaf_hash(entry.header).hex(), actual))
         if found.body != entry.body and (altered := check_body(header, found.body)):
@@ -102,11 +104,11 @@ def salvage(log: Log, partition: int, session_id: str, why: IntegrityError) -> T
     return Trace(session_id, steps, trace.break_index, trace.expected_hash, trace.actual_hash, trace.problem)
 
 
-def replay_step(log: Log, snapshot: Snapshot, session_id: str, step_id: str) -> RecordedStep:
+def replay_step(log: Log, snapshot: Snapshot, session_id: str, step_id: str) -> RecordedStep | None:
     """One step, proven on its own, so a long session costs no more than a short one."""
     stored = Stored.find(snapshot, "step", session_id, step_id)
     if not stored.entries:
-        raise NotFound(f"session {session_id!r} has no step with the id {step_id!r}")
+        return None
     header, entry = stored.headers[0], stored.entries[0]
     right = (header.kind, header.session_id, header.step_id) == ("step", session_id, step_id)
     if not right or not snapshot.proves(stored.leaves[0], header.index):

@@ -1,0 +1,54 @@
+"""A tamper-evident ledger of what AI agents saw, thought, called and decided.
+
+The names here are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stepseal.core.errors import (
+    ConfigurationError,
+    IntegrityError,
+    InvalidInput,
+    LogUnavailable,
+    NotFound,
+    StepsealError,
+)
+from stepseal.core.step import Step, StepType
+from stepseal.ledger import Ledger
+
+if TYPE_CHECKING:
+    from stepseal.audit.evidence import verify_evidence
+    from stepseal.core.recorded import RecordedStep, Trace
+    from stepseal.producers.receipt import Receipt
+
+__all__ = [
+    "ConfigurationError",
+    "IntegrityError",
+    "InvalidInput",
+    "Ledger",
+    "LogUnavailable",
+    "NotFound",
+    "Receipt",
+    "RecordedStep",
+    "Step",
+    "StepType",
+    "StepsealError",
+    "Trace",
+    "verify_evidence",
+]
+
+# Loaded on first use, to keep `import stepseal` cheap.
+_LAZY = {
+    "Receipt": "producers.receipt",
+    "RecordedStep": "core.recorded",
+    "Trace": "core.recorded",
+    "verify_evidence": "audit.evidence",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'stepseal' has no attribute {name!r}")
+        return getattr(import_module(f"stepseal.{_LAZY[name]}"), name)

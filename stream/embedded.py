@@ -156,7 +156,12 @@ class EmbeddedLog:
             raise self._explain(error) from error
 
     def _explain(self, error: sqlite3.Error) -> IntegrityError | LogUnavailable:
-        damaged = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
+        damaged = (
+            sqlite3.SQLITE_CORRUPT,
+            sqlite3.SQLITE_NOTADB,
+            sqlite3.SQLITE_ERROR,
+            sqlite3.SQLITE_CONSTRAINT,
+        )
         if getattr(error, "sqlite_errorcode", 0) & 0xFF in damaged:
             return IntegrityError(f"{self._file} is damaged ({error}); restore it from a backup")
         return LogUnavailable(f"can't use {self._file}: {error}")

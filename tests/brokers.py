@@ -46,9 +46,7 @@ class LocalBroker:
     `properties` adds or overrides broker properties.
     """
 
-    def __init__(
-        self, dir, *, port=None, listeners=None, properties=None, node_id=1, controller_ports=None
-    ):
+    def __init__(self, dir, *, port=None, listeners=None, properties=None, node_id=1, controller_ports=None):
         self.dir = Path(dir)
         self.port = port or free_port()
         self.address = f"{HOST}:{self.port}"
@@ -81,9 +79,7 @@ class LocalBroker:
         self.dir.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, SCRIPT, *map(str, self._options)]
         with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
     def wait_until_ready(self):
         try:
@@ -115,9 +111,7 @@ def local_cluster(dir, *, properties=None):
     require_local_broker()
     ports = [free_port() for _ in range(3)]
     brokers = [
-        LocalBroker(
-            Path(dir, f"node-{node}"), node_id=node, controller_ports=ports, properties=properties
-        )
+        LocalBroker(Path(dir, f"node-{node}"), node_id=node, controller_ports=ports, properties=properties)
         for node in (1, 2, 3)
     ]
     with ExitStack() as stack:
@@ -139,10 +133,7 @@ def shared_broker(tmp_dir):
         with _container_broker() as address:
             yield address
     elif missing := _missing_programs():
-        _unavailable(
-            f"no Kafka: set STEPSEAL_TEST_KAFKA, run Docker with testcontainers, "
-            f"or install {missing}"
-        )
+        _unavailable(f"no Kafka: set STEPSEAL_TEST_KAFKA, run Docker with testcontainers, or install {missing}")
     else:
         with LocalBroker(tmp_dir) as broker:
             yield broker.address
@@ -213,9 +204,7 @@ def _container_broker():
 
 def _wait_for_node(address, node_id, is_running=lambda: True):
     # Refused connections are expected here, so keep them out of the test's output.
-    admin = AdminClient(
-        {"bootstrap.servers": address, "log_level": 0, "reconnect.backoff.max.ms": 200}
-    )
+    admin = AdminClient({"bootstrap.servers": address, "log_level": 0, "reconnect.backoff.max.ms": 200})
     deadline = time.monotonic() + START_TIMEOUT_S
     problem = "it is not among the cluster's brokers"
     while time.monotonic() < deadline:

@@ -127,9 +127,7 @@ def event_steps(record: dict[str, Any], date_order: str | None) -> list[Draft]:
     rest = dict(record)
     step = {field: rest.pop(key) for field, key in layout.items()}
     if isinstance(record, Cells):
-        step = {
-            field: _cell(field, text) for field, text in step.items() if text.strip() or field == "content"
-        }
+        step = {field: _cell(field, text) for field, text in step.items() if text.strip() or field == "content"}
         rest = {key: _cell("", text) for key, text in rest.items() if text.strip()}
     for field in _LABELS.intersection(step):
         if isinstance(step[field], str) or label(step[field]):
@@ -161,9 +159,7 @@ def event_steps(record: dict[str, Any], date_order: str | None) -> list[Draft]:
 def _missing(field: str, record: dict[str, Any]) -> InvalidInput:
     if field in _layout(tuple(record)):
         return InvalidInput(f"{field} is empty")
-    return InvalidInput(
-        f"no {field} among {', '.join(map(repr, record)):.200}: name its field with --map {field}=NAME"
-    )
+    return InvalidInput(f"no {field} among {', '.join(map(repr, record)):.200}: name its field with --map {field}=NAME")
 
 
 def _cell(field: str, text: str) -> Any:
@@ -210,14 +206,8 @@ def _complete(step: Draft, record: dict[str, Any]) -> None:
     elif isinstance(kind := step["step_type"], str) and _plain_name(kind) in _BUILT_IN_TYPES:
         step["step_type"] = _plain_name(kind)
     if "content" not in step:
-        thought = (
-            reasoning.get("thought") or reasoning.get("decision")
-            if isinstance(reasoning, dict)
-            else reasoning
-        )
-        said = (
-            each for each in (thought, step.get("output"), step.get("input"), reasoning) if each is not None
-        )
+        thought = reasoning.get("thought") or reasoning.get("decision") if isinstance(reasoning, dict) else reasoning
+        said = (each for each in (thought, step.get("output"), step.get("input"), reasoning) if each is not None)
         step["content"] = next(said, None)
         if step["content"] is None and (is_own(record) or len(record) <= len(_layout(tuple(record)))):
             raise _missing("content", record)

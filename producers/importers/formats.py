@@ -157,9 +157,7 @@ class _Reading:
         if is_message(value) and not events.has_fields(value, "session_id"):
             self._transcript_size += len(_spell(value))
             if self._transcript_size > MAX_DOCUMENT_CHARS:
-                raise InvalidInput(
-                    "messages without a session_id make one transcript, which is limited to 256 MiB"
-                )
+                raise InvalidInput("messages without a session_id make one transcript, which is limited to 256 MiB")
             self._transcript.append(value)
             return []
         return self._event(line, value)
@@ -176,12 +174,8 @@ class _Reading:
                 raise InvalidInput("this result names no tool, and its call may be on a bad line above")
             yield self._found(line, step, len(spelled))
 
-    def _run(
-        self, line: int | None, value: Any, outer: dict[str, Any], first: bool
-    ) -> Iterator[Found] | None:
-        run = read_run(
-            {"messages": value} if isinstance(value, list) else value, outer, self._options.date_order
-        )
+    def _run(self, line: int | None, value: Any, outer: dict[str, Any], first: bool) -> Iterator[Found] | None:
+        run = read_run({"messages": value} if isinstance(value, list) else value, outer, self._options.date_order)
         return run and self._run_steps(line, run, outer if first else {})
 
     def _run_steps(self, line: int | None, run: Run, outer: dict[str, Any]) -> Iterator[Found]:
@@ -189,9 +183,7 @@ class _Reading:
         self._note(run.format)
         whole = sha256(_spell([run.name, run.steps]).encode()).digest()[:16]
         repeat = self._repeat(whole)
-        session_id = (
-            run.name if run.unique else f"{run.name}-{whole.hex()[:16]}" + f"-{repeat}" * (repeat > 1)
-        )
+        session_id = run.name if run.unique else f"{run.name}-{whole.hex()[:16]}" + f"-{repeat}" * (repeat > 1)
         if outer:
             keep(run.steps[0]["metadata"], {"file": outer})
         so_far = sha256()

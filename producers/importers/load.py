@@ -19,9 +19,7 @@ _BATCH_STEPS = 5000
 _BATCH_BYTES = 8 * 2**20
 _MAX_LISTED_PROBLEMS = 1000
 _MAX_COUNTED_SESSIONS = 100_000
-_SEALED_HASHES = (
-    "SELECT hash FROM steps WHERE session_id IN (SELECT unnest(?)) AND hash IN (SELECT unnest(?))"
-)
+_SEALED_HASHES = "SELECT hash FROM steps WHERE session_id IN (SELECT unnest(?)) AND hash IN (SELECT unnest(?))"
 _SEALED_KEYS = "SELECT idempotency_key FROM steps WHERE session_id = ? AND idempotency_key LIKE 'otlp:%'"
 _REFUSALS = {
     "conflict": "the ledger has this step with other content, and has recorded the conflict; "

@@ -152,11 +152,7 @@ def pair_results(steps: list[Draft]) -> None:
 
 
 def as_text(value: Any) -> str:
-    return (
-        value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
-    )
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
 
 
 def _tool_step(step_type: str, rest: dict[str, Any]) -> Draft:
@@ -198,9 +194,7 @@ def _block_steps(role: str, blocks: list[Any]) -> list[Draft]:
             steps.append(_said_in_blocks(role, said))
             said = []
         inner = block[kind] if isinstance(block.get(kind), dict) else block
-        steps.append(
-            _thinking(block) if kind in _THINKING else (call_step if kind in _CALLS else result_step)(inner)
-        )
+        steps.append(_thinking(block) if kind in _THINKING else (call_step if kind in _CALLS else result_step)(inner))
     return [*steps, _said_in_blocks(role, said)] if said else steps
 
 

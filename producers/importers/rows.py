@@ -20,9 +20,7 @@ _NUMBERS = {
 }
 
 
-def read_rows(
-    path: str | Path, *, encoding: str | None = None, decimal: str | None = None
-) -> list[dict[str, Any]]:
+def read_rows(path: str | Path, *, encoding: str | None = None, decimal: str | None = None) -> list[dict[str, Any]]:
     """The whole table as plain JSON data, or `InvalidInput` with the file and line of its first fault.
 
     A CSV column becomes numbers or booleans if all its cells are, and an empty cell is None. `decimal`
@@ -67,8 +65,7 @@ def _column(file: str, name: str, records: list[Record], decimal: str | None) ->
     marks = [
         mark
         for mark, pattern in _NUMBERS.items()
-        if decimal in (None, mark)
-        and all(len(cell) < 40 and pattern.fullmatch(cell) for cell in cells if cell)
+        if decimal in (None, mark) and all(len(cell) < 40 and pattern.fullmatch(cell) for cell in cells if cell)
     ]
     if not marks:
         return texts

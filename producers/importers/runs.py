@@ -45,9 +45,7 @@ def holds_messages(record: dict[str, Any]) -> bool:
 
 def is_atif(record: dict[str, Any]) -> bool:
     version = record.get("schema_version")
-    return (
-        isinstance(version, str) and version.upper().startswith("ATIF") and type(record.get("steps")) is list
-    )
+    return isinstance(version, str) and version.upper().startswith("ATIF") and type(record.get("steps")) is list
 
 
 def read_run(record: dict[str, Any], outer: dict[str, Any], date_order: str | None) -> Run | None:
@@ -82,9 +80,7 @@ def read_run(record: dict[str, Any], outer: dict[str, Any], date_order: str | No
     name = label(lookup(rest, "session_id", *_OTHER_IDS)) or ""
     if _UUID.fullmatch(name):
         return Run(form, name, True, steps)
-    return Run(
-        form, name[:100] if name and not name.isdigit() else f"run-{name[:20]}".rstrip("-"), False, steps
-    )
+    return Run(form, name[:100] if name and not name.isdigit() else f"run-{name[:20]}".rstrip("-"), False, steps)
 
 
 def _is_the_agents(step: Draft) -> bool:
@@ -146,9 +142,7 @@ def _atif_steps(source: Any) -> list[Draft]:
     rest = dict(source)
     results = lookup(rest, "observation.results")
     if isinstance(results, list):
-        rest["observation"] = {
-            key: value for key, value in rest["observation"].items() if key != "results"
-        } or None
+        rest["observation"] = {key: value for key, value in rest["observation"].items() if key != "results"} or None
     metrics = rest.pop("metrics") if isinstance(rest.get("metrics"), dict) else None
     named = {
         "role": take(rest, "source"),

@@ -132,8 +132,7 @@ class _Release:
         all_marks = prompt_marks(prompt)
         spoken = [step["step_type"] in ("reasoning", "tool_call") for step in prompt]
         if self._recall and any(
-            was_said and not history.counts.keys() & each
-            for was_said, each in zip(spoken, all_marks, strict=True)
+            was_said and not history.counts.keys() & each for was_said, each in zip(spoken, all_marks, strict=True)
         ):
             history.recall(self._recall(place.session or ""))
         last_spoken = max((index for index, was_said in enumerate(spoken) if was_said), default=-1)
@@ -182,9 +181,7 @@ class _Release:
                 self._requests[id(call)] = call, step
             steps.append((step, step_marks))
         if place.tells_error:
-            steps.append(
-                ({"step_type": "error", "content": span.error, "error": span.error, "metadata": {}}, [])
-            )
+            steps.append(({"step_type": "error", "content": span.error, "error": span.error, "metadata": {}}, []))
         if not steps and place.counts_tokens:
             steps.append(({"step_type": "model_call", "content": span.name, "metadata": {}}, []))
         model = label(first(span.attributes, conventions.MODEL))

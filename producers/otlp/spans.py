@@ -197,12 +197,7 @@ def _error(status: Any, attributes: dict[str, Any], events: list[tuple[str, dict
     if code not in ("2", "ERROR", "STATUS_CODE_ERROR") and "error.type" not in attributes:
         return None
     raised: Any = next((fields for name, fields in reversed(events) if name == "exception"), {})
-    described = ": ".join(
-        filter(None, (label(raised.get(f"exception.{part}")) for part in ("type", "message")))
-    )
+    described = ": ".join(filter(None, (label(raised.get(f"exception.{part}")) for part in ("type", "message"))))
     return (
-        label(lookup(status, "message", "description"))
-        or described
-        or label(attributes.get("error.type"))
-        or "failed"
+        label(lookup(status, "message", "description")) or described or label(attributes.get("error.type")) or "failed"
     )

@@ -74,9 +74,7 @@ class Staging:
                 whole = any(span.parent_id is None for span in members)
                 whole = whole or self._remembered(writer, trace_id, TraceMemory).has_root
                 due = 0 if whole or self._max_bytes is None else now + self._timeout_s
-                db.execute(
-                    _STAGE_TRACE, (writer, trace_id, min(span.start_ns for span in members), due, deadline)
-                )
+                db.execute(_STAGE_TRACE, (writer, trace_id, min(span.start_ns for span in members), due, deadline))
 
     def release(self, write: Callable[[str, list[Draft]], object], *, everything: bool = False) -> int:
         """Hand each writer's steps of the traces that are due to `write`, and return how many they were.
@@ -134,9 +132,7 @@ class Staging:
                 if size >= _BATCH_BYTES:
                     break
                 key = (writer, trace_id)
-                rows = db.execute(
-                    "DELETE FROM spans WHERE writer = ? AND trace_id = ? RETURNING span", key
-                ).fetchall()
+                rows = db.execute("DELETE FROM spans WHERE writer = ? AND trace_id = ? RETURNING span", key).fetchall()
                 db.execute("DELETE FROM traces WHERE writer = ? AND trace_id = ?", key)
                 size += sum(len(span) for (span,) in rows)
                 steps[writer] += self._map(writer, [msgspec.json.decode(span, type=Span) for (span,) in rows])

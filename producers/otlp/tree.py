@@ -50,9 +50,7 @@ def places(nodes: dict[str, Node], new: set[str]) -> dict[str, Place]:
     for span_id, parent_id in order:
         node, parent = nodes[span_id], found.get(parent_id or "")
         above = told_above[parent_id]
-        told_above[span_id] = (
-            set() if node.kind == "tool" else above if span_id in new else above | _tellable(node)
-        )
+        told_above[span_id] = set() if node.kind == "tool" else above if span_id in new else above | _tellable(node)
         tells = _tellable(node) - above - (in_call if node.kind == "model" else below)[span_id]
         found[span_id] = Place(
             session=node.session or (parent.session if parent else None),

@@ -19,7 +19,7 @@ SELECT
     count(*) FILTER (step_type = 'reasoning') AS reasoning_count,
     min(created_at) AS started_at,
     max(created_at) AS last_step_at,
-    epoch(max(created_at)) - epoch(min(created_at)) AS duration_s,
+    (epoch_us(max(created_at)) - epoch_us(min(created_at))) / 1e6 AS duration_s,
     count(*) FILTER (step_type = 'session_end') > 0 AS ended,
     arg_max_null(
         CASE WHEN step_type = 'session_end' THEN coalesce(
@@ -66,7 +66,7 @@ SELECT
     r.content AS result,
     r.output AS result_output,
     r.error,
-    1000 * (epoch(r.created_at) - epoch(c.created_at)) AS duration_ms
+    (epoch_us(r.created_at) - epoch_us(c.created_at)) / 1e3 AS duration_ms
 FROM numbered c
 LEFT JOIN answers r USING (session_id, pairing, turn)
 WHERE c.is_call;

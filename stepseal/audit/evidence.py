@@ -108,7 +108,7 @@ def make_evidence(
         raise ProjectionAltered("an entry that authorises a key is missing")
 
     claims = _claims(session_id, len(entries), steps.leaves[-1].hex(), tip.checkpoint())
-    statement = attester and sign_statement(attester, "session", tip.keyring.ledger, claims)
+    statement = sign_statement(attester, "session", tip.keyring.ledger, claims) if attester else None
     unsalted = [n for n in sorted(withheld) if len(parse_object(steps.entries[n - 1].body).get("salt") or "") < 16]
     file = _File(1, session_id, snapshot.manifest.note, statement, unsalted, key_entries, entries)
     return dict(msgspec.to_builtins(file))
@@ -136,7 +136,16 @@ def verify_evidence(evidence: bytes | str | dict[str, Any], key: str | None = No
             step = (trace.break_index or 0) + 1
             what = trace.problem.partition(": ")[2].partition(" (expected")[0]
             result.problems.append(
-                Problem("evidence", what, None, None, file.session_id, step, trace.expected_hash, trace.actual_hash)
+                Problem(
+                    "evidence",
+                    what,
+                    None,
+                    None,
+                    file.session_id,
+                    step,
+                    trace.expected_hash,
+                    trace.actual_hash,
+                )
             )
             return result
         if file.statement is not None:
@@ -200,7 +209,8 @@ def _check_statement(note: str, trace: Trace, keyring: Keyring, checkpoint: Chec
     held = len(trace.steps)
     if kind == "session" and claims.get("session_id") == trace.session_id and claims.get("length") != held:
         raise IntegrityError(
-            f"session {trace.session_id!r} has {claims.get('length')} steps, and the file ends at step {held}: it was cut"
+            f"session {trace.session_id!r} has {claims.get('length')} steps, "
+            f"and the file ends at step {held}: it was cut"
         )
     expected = {"ledger": keyring.ledger, **_claims(trace.session_id, held, trace.steps[-1].hash, checkpoint)}
     if (kind, claims) != ("session", expected):

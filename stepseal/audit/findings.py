@@ -102,5 +102,10 @@ class Verification:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""
-        derived = {"ok": self.ok, "intact": self.intact, "complete_up_to": self.complete_up_to, "notes": self.notes}
+        derived = {
+            "ok": self.ok,
+            "intact": self.intact,
+            "complete_up_to": self.complete_up_to,
+            "notes": self.notes,
+        }
         return dict(jsonable(derived | asdict(self)))

@@ -89,7 +89,10 @@ class LogCheck:
             if header.ledger != ledger or header.partition != partition:
                 self._problem("it belongs to another ledger or partition", header.index)
             if (actual := sha256(entry.body).hexdigest()) != header.body_sha256:
-                self._broken(header, Break(header.step_number or 0, "its content was altered", header.body_sha256, actual))
+                self._broken(
+                    header,
+                    Break(header.step_number or 0, "its content was altered", header.body_sha256, actual),
+                )
 
             if header.kind != "step" or not expected:
                 self._check_other(header, entry, expected)
@@ -130,7 +133,10 @@ class LogCheck:
             self._result.add(Problem("checkpoint", str(error), self._partition, since))
             return
         if checkpoint.size == size and checkpoint.root == self._frontier.root():
-            self.summary.signed_entries, self.summary.signed_up_to = size, from_micros(self._received_ms * 1000)
+            self.summary.signed_entries, self.summary.signed_up_to = (
+                size,
+                from_micros(self._received_ms * 1000),
+            )
         elif not self._tree_broken:  # Every later checkpoint fails for the same reason.
             self._tree_broken = True
             if checkpoint.size > size:
@@ -146,7 +152,9 @@ class LogCheck:
         if kept.checkpoint.root != self._frontier.root():
             if kept.by_auditor or not self._tree_broken:
                 what = f"the first {kept.checkpoint.size:,} entries are not those of {whose}: history was rewritten"
-                self._result.add(Problem("checkpoint", what, self._partition, None, None, None, *self._roots(kept.checkpoint)))
+                self._result.add(
+                    Problem("checkpoint", what, self._partition, None, None, None, *self._roots(kept.checkpoint))
+                )
         elif not self.keyring.key("checkpoint", kept.checkpoint.size).signed(kept.note):
             self._result.add(Problem("checkpoint", f"{whose} is not signed by the checkpoint key", self._partition))
         elif kept.by_auditor:

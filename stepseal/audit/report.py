@@ -9,13 +9,24 @@ from stepseal.core.step import StepType
 from stepseal.core.text import as_text
 from stepseal.core.values import jsonable
 
-_DECIDING = (StepType.DECISION, StepType.CONCLUSION, StepType.RECOMMENDATION, StepType.ESCALATION, StepType.HUMAN_DECISION)
+_DECIDING = (
+    StepType.DECISION,
+    StepType.CONCLUSION,
+    StepType.RECOMMENDATION,
+    StepType.ESCALATION,
+    StepType.HUMAN_DECISION,
+)
 
 
 def report_from_evidence(check: EvidenceCheck) -> dict[str, Any]:
     if not check.ok or check.trace is None:
         raise IntegrityError(f"no report is made from evidence that fails: {check.problems[0]}")
-    integrity = {"complete": check.complete, "key": check.key, "checkpoint": check.checkpoint, "notes": check.notes}
+    integrity = {
+        "complete": check.complete,
+        "key": check.key,
+        "checkpoint": check.checkpoint,
+        "notes": check.notes,
+    }
     return _report(check.trace, integrity)
 
 

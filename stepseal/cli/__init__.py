@@ -1,0 +1,1 @@
+"""The `stepseal` command: a shell over `Ledger`."""

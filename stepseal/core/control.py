@@ -92,9 +92,7 @@ class Keyring:
     def key(self, role: Role, index: int | None = None) -> Verifier:
         """The key in force once the partition has `index` entries; by default, the newest."""
         return next(
-            key
-            for since, held, key in reversed(self.keys)
-            if held == role and (index is None or since < max(index, 1))
+            key for since, held, key in reversed(self.keys) if held == role and (index is None or since < max(index, 1))
         )
 
     def open_control(self, body: bytes, index: int) -> Control:
@@ -130,9 +128,7 @@ class Keyring:
         if checkpoint.origin != origin(self.ledger, partition):
             raise IntegrityError(f"the checkpoint is for {checkpoint.origin}, another ledger or partition")
         if not self.key("checkpoint", checkpoint.size).signed(note):
-            raise IntegrityError(
-                f"the checkpoint at {checkpoint.size:,} entries is not signed by the checkpoint key"
-            )
+            raise IntegrityError(f"the checkpoint at {checkpoint.size:,} entries is not signed by the checkpoint key")
         return checkpoint
 
 

@@ -128,9 +128,7 @@ class Trace:
         }
 
 
-def follow_chain(
-    session_id: str, links: Sequence[tuple[Header, bytes, bytes | None]], keyring: Keyring
-) -> Trace:
+def follow_chain(session_id: str, links: Sequence[tuple[Header, bytes, bytes | None]], keyring: Keyring) -> Trace:
     """Check a session's steps, each given as header, header bytes and body (None if withheld)."""
     steps: list[RecordedStep] = []
     first: Break | None = None

@@ -17,6 +17,7 @@ _LAST_MICROSECOND = 253_402_300_799_999_999  # The end of year 9999.
 
 Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_CHARS)]
 Label = Annotated[str, Field(max_length=1024)]
+_Time = Annotated[str, AfterValidator(parse_time), Field(json_schema_extra={"format": "date-time"})]
 
 
 class StepType(StrEnum):
@@ -87,9 +88,7 @@ class PublishedStep(Step):
 
     model_config = ConfigDict(extra="ignore", strict=True, title="Step")
 
-    created_at: (  # type: ignore[assignment]
-        Annotated[str, AfterValidator(parse_time), Field(json_schema_extra={"format": "date-time"})] | None
-    ) = None
+    created_at: _Time | None = None  # type: ignore[assignment]
     v: Literal[1] = 1
     salt: Label | None = None
     logged_at: Annotated[int, Field(ge=0, le=_LAST_MICROSECOND)] | None = None

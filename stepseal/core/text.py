@@ -1,6 +1,7 @@
 """Agents' values as text that is safe to show a person."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from stepseal.core.values import dumps, jsonable
@@ -19,3 +20,12 @@ def as_line(value: Any, width: int = 200) -> str:
     """One line of at most `width` characters."""
     line = " ".join(as_text(value[: 4 * width] if isinstance(value, str) else value).split())
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def step_line(step: Mapping[str, Any], width: int = 160) -> str:
+    """A step's fields in aligned columns: session, stage, type, detail."""
+    detail = step.get("content")
+    if name := step.get("name"):
+        detail = f"{name}: {as_line(detail, width)}" if name not in as_line(detail, width) else detail
+    cells = ((step["session_id"], 20), (step.get("stage") or "-", 12), (step["step_type"], 14))
+    return "  ".join([*(as_line(value, size).ljust(size) for value, size in cells), as_line(detail, width - 52)])

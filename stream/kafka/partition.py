@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 _QUEUED_FETCHES = 4
 _COMMIT_INTERVAL_S = 0.05  # A transaction costs as much as a hundred steps, so let some gather.
-_IDLE_S = 1.0
 _CHECK_INTERVAL_S = 5.0
 
 
@@ -33,13 +32,19 @@ class PartitionThread(threading.Thread):
     """Commits block on the broker, so each partition has its own thread."""
 
     def __init__(
-        self, partition: int, log: KafkaLog, keys: KeyFolder, state: Path, fail: Callable[[BaseException], None]
+        self,
+        partition: int,
+        log: KafkaLog,
+        keys: KeyFolder,
+        state: Path,
+        fail: Callable[[BaseException], None],
     ) -> None:
         super().__init__(name=f"partition-{partition}", daemon=True)
         self.partition = partition
         self.stopping = threading.Event()
         self.outcomes: Counter[str] = Counter()
         self.sealing = False
+        self.idle_s = 1.0  # After this long with nothing from Faust, read the steps topic directly.
         self._log = log
         self._keys = keys
         self._state = state
@@ -85,12 +90,12 @@ class PartitionThread(threading.Thread):
         progressed_at = checked_at = time.monotonic()
         while not self.stopping.is_set():
             began = time.monotonic()
-            records = self._take(0 if sealer.needs_signing else 0.2)
+            records = self._take(0 if sealer.needs_signing else max(self.idle_s / 5, 0.03))
             if self._count(sealer.feed(records)):
                 progressed_at = time.monotonic()
             else:
                 sealer.sign()
-            if began - progressed_at > _IDLE_S:
+            if began - progressed_at >= self.idle_s:
                 # Faust may have started past the ledger's position, or be far behind it.
                 for sealed in sealer.fetch(sealer.check_input()):
                     self._count([sealed])

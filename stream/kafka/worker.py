@@ -33,7 +33,7 @@ class _WholeFetches:
                 yield partition, dataclasses.replace(fetched[-1], key=None, value=fetched)
 
 
-class _Untouched(faust.Schema):
+class _Untouched(faust.Schema):  # type: ignore[type-arg]
     def loads_key(self, app: Any, message: Any, **_: Any) -> Any:
         return None
 
@@ -67,7 +67,7 @@ class Worker:
         app = _app(self.log.cluster, datadir)
         steps = app.topic(self.log.cluster.steps_topic, schema=_Untouched(), acks=False)
         app.agent(steps, name="sequencer")(self._hand_over)
-        app.on_partitions_assigned.connect(self._assigned)
+        app.on_partitions_assigned.connect(self._assigned)  # type: ignore[arg-type]
         app.finalize()
 
         watcher = asyncio.create_task(self._run_faust(app))

@@ -38,9 +38,7 @@ def test_a_decision_log_keeps_its_parts_and_reads_as_its_thought(read):
         "reasoning": {"thought": "Too low.", "confidence": 0.9},
         "metrics": {"ms": 3},
     }
-    [step] = read(
-        [{"session_id": 7, "agent": "bot", "event_type": "Reasoning", "step": "price"} | parts]
-    ).steps
+    [step] = read([{"session_id": 7, "agent": "bot", "event_type": "Reasoning", "step": "price"} | parts]).steps
     named = {"session_id": "7", "agent_id": "bot", "step_type": "reasoning", "name": "price"}
     assert step.items() >= (parts | named | {"content": "Too low."}).items()
 
@@ -109,9 +107,7 @@ def test_messages_that_name_their_sessions_go_to_them(read):
 
 
 def test_an_exported_csv_loses_its_guards_and_other_files_keep_their_apostrophes(read):
-    header = (
-        "session_id,agent_id,step_type,content,content_is_json,metadata,step_id,audit_id,step_number,hash\n"
-    )
+    header = "session_id,agent_id,step_type,content,content_is_json,metadata,step_id,audit_id,step_number,hash\n"
     rows = "s,bot,note,'=1+1,false,{},a,x,1,h\ns,bot,note,'-5,true,,b,x,2,h\ns,bot,note,,false,,c,x,3,h\n"
     base = {"session_id": "s", "agent_id": "bot", "step_type": "note"}
     assert read(header + rows).steps == [

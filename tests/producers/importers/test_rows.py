@@ -22,8 +22,7 @@ def rows(tmp_path):
     "text",
     [
         "tier,floor,zip,open,stock\ngold,1234.5,01234,true,3\nnew,390,99999,false,\n",
-        "\ufeffFloors\n\ntier,floor,zip,open,stock\r\n"
-        ' gold ,"1,234.5",01234,TRUE,3\r\nnew,390,99999,FALSE,n/a',
+        '\ufeffFloors\n\ntier,floor,zip,open,stock\r\n gold ,"1,234.5",01234,TRUE,3\r\nnew,390,99999,FALSE,n/a',
         "tier;floor;zip;open;stock\ngold;1.234,5;01234;true;3\n;;;;\nnew;390;99999;false\n",
         "tier;floor;zip;open;stock\ngold;1\u00a0234,5;01234;true;3\nnew;390;99999;false;\n",
         '{"rows": [{"tier": "gold", "floor": 1234.5, "zip": "01234", "open": true, "stock": 3},\n'

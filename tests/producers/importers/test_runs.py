@@ -39,9 +39,7 @@ def test_a_transcript_becomes_one_session_with_its_calls_results_and_outcome(rea
 
 
 def test_a_list_a_wrapper_and_a_message_a_line_are_the_same_session(read):
-    assert (
-        read(json.dumps(CHAT)).ids == read(CHAT).ids == read([{"messages": CHAT}]).ids == read([CHAT, []]).ids
-    )
+    assert read(json.dumps(CHAT)).ids == read(CHAT).ids == read([{"messages": CHAT}]).ids == read([CHAT, []]).ids
 
 
 def test_runs_that_share_an_id_or_all_their_content_are_separate_sessions(read):

@@ -177,14 +177,7 @@ KINDS = st.sampled_from(["chat", "execute_tool", "invoke_agent", "retrieval", "t
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(
-    st.lists(
-        st.tuples(KINDS, st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=4)), min_size=1, max_size=3
-    )
-)
+@given(st.lists(st.tuples(KINDS, st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=4)), min_size=1, max_size=3))
 def test_any_attributes_give_valid_steps_and_a_retry_gives_none(shapes):
-    spans = [
-        span(n + 1, n or None, gen_ai__operation__name=kind, **fields)
-        for n, (kind, fields) in enumerate(shapes)
-    ]
+    spans = [span(n + 1, n or None, gen_ai__operation__name=kind, **fields) for n, (kind, fields) in enumerate(shapes)]
     assert steps_of(spans, spans) == steps_of(spans)

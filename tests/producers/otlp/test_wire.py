@@ -51,9 +51,7 @@ def exporting(staging):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}/v1/traces"
         provider = TracerProvider()
-        provider.add_span_processor(
-            SimpleSpanProcessor(OTLPSpanExporter(endpoint, compression=Compression.Gzip))
-        )
+        provider.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter(endpoint, compression=Compression.Gzip)))
         yield provider, requests
         provider.shutdown()
         server.shutdown()
@@ -79,9 +77,7 @@ def test_two_turns_of_a_real_agent_through_the_real_exporter_are_recorded_once(s
     steps = released(staging)
     said = ["Be brief.", "Weather?", 'weather({"city": "a"})', "12 degrees in a", "Mild.", "Sure?", "Mild."]
     assert [step["content"] for step in steps] == said
-    assert {(step["session_id"], step["agent_id"]) for step in steps} == {
-        (first.conversation_id, "forecaster")
-    }
+    assert {(step["session_id"], step["agent_id"]) for step in steps} == {(first.conversation_id, "forecaster")}
     recorded = sum(step.get("metrics", {}).get("input_tokens", 0) for step in steps)
     assert recorded == first.usage.input_tokens + second.usage.input_tokens > 0
 
@@ -130,13 +126,9 @@ def test_protobuf_reports_rejected_spans_and_nothing_on_full_success(staging):
     ],
     ids=lambda value: repr(value)[:24],
 )
-def test_a_bad_request_gets_a_status_that_is_not_retried(
-    staging, body, content_type, encoding, status, message
-):
+def test_a_bad_request_gets_a_status_that_is_not_retried(staging, body, content_type, encoding, status, message):
     reply = wire.receive(staging, body, content_type, encoding)
-    said = (
-        json.loads(reply.body)["message"] if content_type == JSON else Status.FromString(reply.body).message
-    )
+    said = json.loads(reply.body)["message"] if content_type == JSON else Status.FromString(reply.body).message
     assert reply.status == status and message in said
 
 

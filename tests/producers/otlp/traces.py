@@ -16,9 +16,7 @@ def span(number, parent=None, *, trace=1, start=None, end=None, error=None, **at
         "start_time": int(start * 1e9),
         "end_time": int((end or start + 0.5) * 1e9),
         "status": {"code": 2, "message": error} if error else {},
-        "attributes": {
-            name.replace("__", "."): value for name, value in attributes.items() if value is not None
-        },
+        "attributes": {name.replace("__", "."): value for name, value in attributes.items() if value is not None},
     }
     [made], _ = read_spans(fields)
     return made

@@ -1,0 +1,3 @@
+from stepseal.cli.main import main
+
+main()

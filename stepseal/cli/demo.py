@@ -1,0 +1,7 @@
+"""`stepseal demo`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,59 @@
+"""The entry point. Each group of commands registers itself from its own module."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from stepseal import StepsealError
+from stepseal.cli import (
+    auditing,
+    demo,
+    governing,
+    importing,
+    investigating,
+    operating,
+    reading,
+    recording,
+    reproducing,
+    shell,
+)
+from stepseal.core.text import as_text
+
+app = typer.Typer(
+    help="A tamper-evident ledger of what AI agents saw, thought, called and decided.",
+    epilog="Exit codes: 0 success, 1 failed verification, 2 bad usage or input, 3 unreachable log.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They would print local variables, which hold steps and keys.
+)
+for group in (demo, recording, importing, reading, investigating, reproducing, auditing, governing, operating):
+    group.register(app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        shell.say(f"stepseal {version('stepseal')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_command(
+    ledger: shell.LedgerOption = None,
+    _version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    shell.before_command["ledger"] = ledger
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    logging.getLogger("stepseal.librdkafka").setLevel(logging.CRITICAL + 1)  # Our errors carry the cause.
+    try:
+        app(arguments, prog_name="stepseal")
+    except StepsealError as error:
+        shell.say(f"Error: {as_text(str(error))}", "red", stderr=True)
+        sys.exit(error.exit_code)

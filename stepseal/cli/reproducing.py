@@ -1,0 +1,7 @@
+"""Commands that compare runs and ask what if."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,59 @@
+"""The result of a verification, for a person."""
+
+from typing import TYPE_CHECKING
+
+from stepseal.cli.shell import say
+from stepseal.core.text import as_text
+
+if TYPE_CHECKING:
+    from stepseal.audit.evidence import EvidenceCheck
+    from stepseal.audit.findings import Problem, Verification
+
+
+def print_verification(result: "Verification") -> None:
+    entries = sum(each.entries for each in result.partitions)
+    say(f"Key         {result.key or 'unknown'} ({'from the ledger itself' if result.key_from_ledger else 'checked'})")
+    say(
+        f"Checked     {entries:,} entries: {result.steps:,} steps in {result.sessions:,} sessions, "
+        f"{result.rejected:,} rejected"
+    )
+    say(*(("Log         intact", "green") if result.intact else ("Log         BROKEN", "bold red")))
+    if result.complete_up_to:
+        kept = sum(each.kept_entries for each in result.partitions)
+        when = f"{result.complete_up_to:%Y-%m-%d %H:%M:%S} UTC"
+        say(f"Complete    up to the kept checkpoint: {kept:,} entries, the last received at {when}", "green")
+    elif result.intact:
+        signed = sum(each.signed_entries for each in result.partitions)
+        say(f"Complete    up to the log's own last checkpoint ({signed:,} entries), on its own word", "yellow")
+    projected = sum(each.projected_entries for each in result.partitions)
+    if any(problem.source == "projection" for problem in result.problems):
+        say("Projection  ALTERED", "bold red")
+    elif result.intact:
+        say(f"Projection  matches the log ({projected:,} entries)" if projected else "Projection  none made yet")
+    _print_findings(result.problems, result.problem_count, result.notes)
+
+
+def print_evidence_check(check: "EvidenceCheck") -> None:
+    if check.key:
+        say(f"Key         {check.key} ({'from the evidence itself' if check.key_from_evidence else 'checked'})")
+    if check.ok and check.trace:
+        say(f"Session     {as_text(repr(check.trace.session_id))}, {len(check.trace.steps):,} steps")
+        say("Evidence    intact", "green")
+        if check.complete:
+            say("Complete    up to its checkpoint, by an attested statement of the session's length", "green")
+        else:
+            say("Complete    UNPROVEN", "bold yellow")
+    else:
+        say("Evidence    BROKEN", "bold red")
+    _print_findings(check.problems, len(check.problems), check.notes)
+
+
+def _print_findings(problems: "list[Problem]", count: int, notes: list[str]) -> None:
+    if problems or notes:
+        say()
+    for problem in problems:
+        say(f"FAILED {as_text(str(problem))}", "red")
+    if count > len(problems):
+        say(f"and {count - len(problems):,} more", "red")
+    for note in notes:
+        say(f"Note: {note}", "yellow")

@@ -1,0 +1,57 @@
+"""Settings: keyword arguments of `Ledger.open`, or else STEPSEAL_* environment variables."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from stepseal.core.errors import ConfigurationError
+
+# Absolute, so that a later chdir moves nothing.
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+
+
+class Settings(BaseSettings):
+    """docs/settings.md explains each."""
+
+    model_config = SettingsConfigDict(env_prefix="STEPSEAL_", env_ignore_empty=True, extra="forbid")
+
+    ledger: str | None = None
+    keys: Folder | None = None
+    projection: Folder | None = None
+    state: Folder | None = None
+    spool: Folder | None = None
+    token: str | None = Field(default=None, repr=False)
+    timeout_s: float = Field(default=30, gt=0, le=86_400)
+    grace_s: float = Field(default=300, ge=0)
+    flags: dict[str, Any] = {}
+    semantic: dict[str, Any] = {}
+    kafka: dict[str, Any] = Field(default={}, repr=False)
+    kafka_config: Path | None = None
+
+    @classmethod
+    def read(cls, **given: Any) -> "Settings":
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            problems = "; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors())
+            raise ConfigurationError(f"bad setting. {problems}") from None
+        except SettingsError as error:
+            raise ConfigurationError(f"bad setting: {error}; it must be a JSON object") from None
+
+    def client_properties(self) -> dict[str, Any]:
+        """For librdkafka: the properties file, with `kafka` on top."""
+        properties = {}
+        if self.kafka_config:
+            try:
+                lines = self.kafka_config.read_text("utf-8-sig").splitlines()
+            except (OSError, ValueError) as error:
+                raise ConfigurationError(f"can't read {self.kafka_config}: {error}") from None
+            for number, line in enumerate(map(str.strip, lines), 1):
+                if line and not line.startswith(("#", "!")):
+                    name, equals, value = line.partition("=")
+                    if not equals:
+                        raise ConfigurationError(f"{self.kafka_config}, line {number}: expected name=value")
+                    properties[name.strip()] = value.strip()
+        return properties | self.kafka

@@ -1,0 +1,1 @@
+"""The HTTP service, its viewer, and the MCP server."""
