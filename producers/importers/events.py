@@ -42,13 +42,18 @@ def parse_map(pairs: Iterable[str]) -> dict[str, str]:
         field, _, source = (part.strip() for part in pair.partition("="))
         if not _is_field(field) and _is_field(source):
             field, source = source, field
+        sources[field] = source
+    check_map(sources)
+    return sources
+
+
+def check_map(sources: Mapping[str, str]) -> None:
+    for field, source in sources.items():
         if not _is_field(field) or not source:
             raise InvalidInput(
-                f"--map {pair!r:.60}: write FIELD=SOURCE, as in session_id=ticket. FIELD is messages or one "
+                f"--map {field!r:.60}: write FIELD=SOURCE, as in session_id=ticket. FIELD is messages or one "
                 f"of {', '.join(Step.model_fields)}"
             )
-        sources[field] = source
-    return sources
 
 
 def _is_field(name: str) -> bool:

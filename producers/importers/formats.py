@@ -10,13 +10,14 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.ids import MAX_ID_CHARS
 from stepseal.producers.importers import events
 from stepseal.producers.importers.exports import exported_step, is_export
 from stepseal.producers.importers.messages import Draft, is_message
 from stepseal.producers.importers.record import TOO_DEEP, Problem, Record, keep
 from stepseal.producers.importers.runs import Run, holds_messages, is_atif, read_run
 from stepseal.producers.importers.source import MAX_DOCUMENT_CHARS
-from stepseal.producers.importers.times import read_time
+from stepseal.producers.importers.times import DATE_ORDERS, parse_zone, read_time
 from stepseal.producers.otlp.mapping import Recall
 from stepseal.producers.otlp.spans import is_trace_json, read_spans
 from stepseal.producers.otlp.staging import Staging
@@ -35,6 +36,23 @@ class Options:
     zone: tzinfo | None = UTC
     date_order: str | None = None
     encoding: str | None = None
+
+    @classmethod
+    def read(
+        cls,
+        agent: str | None,
+        sources: Mapping[str, str] | None,
+        timezone: str,
+        date_order: str | None,
+        encoding: str | None,
+    ) -> "Options":
+        """Refuses a bad option once, before it could spoil every line."""
+        if agent is not None and not 0 < len(agent) <= MAX_ID_CHARS:
+            raise InvalidInput(f"an agent's id has 1 to {MAX_ID_CHARS} characters")
+        if date_order not in (None, *DATE_ORDERS):
+            raise InvalidInput(f"the date order is {' or '.join(DATE_ORDERS)}")
+        events.check_map(sources or {})
+        return cls(agent, sources or {}, parse_zone(timezone), date_order, encoding)
 
 
 class Found(NamedTuple):

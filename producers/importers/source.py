@@ -77,6 +77,8 @@ def read_records(
         yield Problem(None, "the gzip data is damaged or cut off; what follows the damage was not read")
     except OSError as error:
         yield Problem(None, f"can't be read: {error.strerror or error}")
+    except LookupError:
+        yield Problem(None, f"{encoding!r:.40} is not a text encoding: give one such as utf-16 or cp1252")
     except UnicodeError:
         yield Problem(None, f"the text is not {encoding}")
     except InvalidInput as error:
