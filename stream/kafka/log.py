@@ -154,9 +154,22 @@ class KafkaLog:
 
     def group_metadata(self) -> Any:
         """Of the workers' group, but of no member: Faust does the joining, and the producer the fencing."""
+        with self._outside_group() as consumer:
+            return consumer.consumer_group_metadata()
+
+    def group_offsets(self) -> list[int]:
+        """What lag tools see; negative where nothing is committed."""
+        # Not through the admin client: librdkafka crashes there when the group's coordinator is not ready.
+        topic = self.cluster.steps_topic
+        asked = [TopicPartition(topic, each.id) for each in self.describe(topic).partitions]
+        with self._outside_group() as consumer:
+            return [each.offset for each in consumer.committed(asked, self.cluster.timeout_s)]
+
+    @contextmanager
+    def _outside_group(self) -> Iterator[Consumer]:
         config = self.cluster.config({}, {"group.id": self.cluster.group, "enable.auto.commit": False})
         with self.cluster.errors(), closing(Consumer(config)) as consumer:
-            return consumer.consumer_group_metadata()
+            yield consumer
 
     @contextmanager
     def _consumer(self, committed: bool) -> Iterator[Consumer]:

@@ -5,7 +5,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError
+from confluent_kafka import KafkaError
 from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, ResourceType
 
 from stepseal.core.control import Control, Keyring
@@ -112,11 +112,11 @@ def resume(log: KafkaLog, keys: KeyFolder) -> list[str]:
 
 
 def _refuse_lost_ledger(log: KafkaLog) -> None:
-    group = log.cluster.group
-    futures = log.admin.list_consumer_group_offsets(
-        [ConsumerGroupTopicPartitions(group)], request_timeout=log.cluster.timeout_s
-    )
-    if any(each.offset > 0 for each in log.result(futures[group]).topic_partitions):
+    try:
+        offsets = log.group_offsets()
+    except NotFound:  # Kafka deletes a topic's offsets with it.
+        return
+    if max(offsets) > 0:
         raise ConfigurationError(
             f"steps were sealed at {log.cluster}, but {log.cluster.entries_topic} is gone or was re-created. "
             "Restore it from a backup, or start a ledger under another name"
