@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from typing import Any
 from stepseal.core.errors import InvalidInput
 from stepseal.core.step import Step, StepType
 from stepseal.producers.importers.messages import Draft, message_steps
+from stepseal.producers.importers.numbers import MARKS, read_number
 from stepseal.producers.importers.record import Cells, embedded_json, keep, label
 from stepseal.producers.importers.times import read_time
 
@@ -29,7 +31,7 @@ _STRUCTURED = (*_OBJECTS, "input", "context", "output", "reasoning")
 _LABELS = _FIELDS - {*_STRUCTURED, "content", "created_at", "error"}
 _BUILT_IN_TYPES = frozenset(StepType)
 _STEP_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_:-]{0,63}")
-_PLAIN_NUMBER = re.compile(r"-?\d{1,18}(\.\d{1,18})?", re.ASCII)
+_PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _CALL = re.compile(r"([A-Za-z_][\w.-]{0,200})\((.*)\)", re.DOTALL)
 _MAX_PARSED_CALL_CHARS = 100_000
 _MAX_WAITING = 10_000
@@ -88,7 +90,7 @@ def rename(record: dict[str, Any], sources: Mapping[str, str], used: set[str]) -
 @lru_cache(4096)
 def _plain_name(key: str) -> str:
     """`Session ID`, `sessionId` and `session-id` are all `session_id`."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", key.strip().lstrip("@")).lower()
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", unicodedata.normalize("NFKC", key).strip().lstrip("@")).lower()
 
 
 @lru_cache(256)
@@ -132,8 +134,12 @@ def event_steps(record: dict[str, Any], date_order: str | None) -> list[Draft]:
     rest = dict(record)
     step = {field: rest.pop(key) for field, key in layout.items()}
     if isinstance(record, Cells):
-        step = {field: _cell(field, text) for field, text in step.items() if text.strip() or field == "content"}
-        rest = {key: _cell("", text) for key, text in rest.items() if text.strip()}
+        step = {
+            field: _cell(field, text, record.separator)
+            for field, text in step.items()
+            if text.strip() or field == "content"
+        }
+        rest = {key: _cell("", text, record.separator) for key, text in rest.items() if text.strip()}
     for field in _LABELS.intersection(step):
         if isinstance(step[field], str) or label(step[field]):
             step[field] = label(step[field])
@@ -167,17 +173,26 @@ def _missing(field: str, record: dict[str, Any]) -> InvalidInput:
     return InvalidInput(f"no {field} among {', '.join(map(repr, record)):.200}: name its field with --map {field}=NAME")
 
 
-def _cell(field: str, text: str) -> Any:
-    """A cell's value. Text becomes a number only if that loses nothing, as it would of 007 or 1.10."""
+def _cell(field: str, text: str, separator: str) -> Any:
     if field in _LABELS or field in ("created_at", "error", "role"):
         return text
-    if field != "content" and _PLAIN_NUMBER.fullmatch(text):
-        number = float(text) if "." in text else int(text)
-        return number if str(number) == text and field != "reasoning" else text
+    if field not in ("content", "reasoning") and (number := _number(text, separator)) is not None:
+        return number
     value = embedded_json(text)
     if value is text and field in _STRUCTURED and text.startswith("{"):
         return _python_literal(text) or text  # As pandas writes a dict.
     return value
+
+
+def _number(text: str, separator: str) -> int | float | None:
+    """Only what reads one way. 007, 1.10, 1,234 and long runs of digits may be codes, and stay text."""
+    readings = {read_number(text, mark) for mark in (MARKS if separator == ";" else ".")} - {None}
+    if len(readings) != 1:
+        return None
+    [number] = readings
+    if _PLAIN_NUMBER.fullmatch(text):
+        return number if str(number) == text and len(text) < 19 else None
+    return number if isinstance(number, float) else None  # 555 123 is as likely a phone number.
 
 
 def _fits(field: str, value: Any) -> bool:
@@ -208,8 +223,8 @@ def _complete(step: Draft, record: dict[str, Any]) -> None:
         if not reasoning:
             raise _missing("step_type", record)
         step["step_type"] = "decision"
-    elif isinstance(kind := step["step_type"], str) and _plain_name(kind) in _BUILT_IN_TYPES:
-        step["step_type"] = _plain_name(kind)
+    elif isinstance(kind := step["step_type"], str) and (plain := _plain_name(kind).rstrip(".")) in _BUILT_IN_TYPES:
+        step["step_type"] = plain
     if "content" not in step:
         thought = reasoning.get("thought") or reasoning.get("decision") if isinstance(reasoning, dict) else reasoning
         said = (each for each in (thought, step.get("output"), step.get("input"), reasoning) if each is not None)

@@ -69,6 +69,7 @@ class Findings:
     formats: list[str] = field(default_factory=list)
     zoneless_times: int = 0
     unnamed_agents: int = 0
+    without_content: int = 0
     spans: int = 0
     spans_without_genai: int = 0
 
@@ -190,6 +191,8 @@ class _Reading:
                 step["idempotency_key"] = f"import:{digest.hex()}:{self._repeat(digest)}"
             if not own and not self._tool_names.fill(step) and self.damaged:
                 raise InvalidInput("this result names no tool, and its call may be on a bad line above")
+            if step["content"] is None and not events.has_fields(record, "content"):
+                self._findings.without_content += 1
             yield self._found(line, step, len(spelled))
 
     def _run(self, line: int | None, value: Any, outer: dict[str, Any], first: bool) -> Iterator[Found] | None:

@@ -1,40 +1,50 @@
 """A table's rows from a CSV, JSON, JSON Lines or Parquet file."""
 
 import re
-import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.values import jsonable
+from stepseal.producers.importers.numbers import MARKS, read_number
 from stepseal.producers.importers.record import Cells, Problem, Record
 from stepseal.producers.importers.source import read_records
+from stepseal.producers.importers.times import DATE_ORDERS, read_time
 
-_MISSING = frozenset({"n/a", "#n/a", "na", "nan", "null", "none", "-"})
+_MISSING = frozenset({"", "n/a", "#n/a", "na", "nan", "null", "none", "-"})
 _BOOLEANS = {"true": True, "false": False}
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
-# By decimal mark. A leading zero or plus sign marks a code, such as a postcode or a phone number.
-_NUMBERS = {
-    mark: re.compile(rf"-?(0|[1-9]\d*|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)(\{mark}\d+)?([eE][-+]?\d{{1,2}})?")
-    for mark, group in ((".", ","), (",", "."))
-}
+_FORMULA_ERROR = re.compile(r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
+_CURRENCY = re.compile(r"[$€£¥₹]")
+_SPELLED_DATE = re.compile(r"\w+[-/. ]\w+[-/., ] ?\d{4}|\d{4}[/.]\d\d?[/.]\d\d?")
+_UNIT = re.compile(r"\(\D+\)|\[\D+\]|-")
+
+Column = dict[int, str]
+"""The cells that have a value, by line."""
 
 
 def read_rows(path: str | Path, *, encoding: str | None = None, decimal: str | None = None) -> list[dict[str, Any]]:
     """The whole table as plain JSON data, or `InvalidInput` with the file and line of its first fault.
 
-    A CSV column becomes numbers or booleans if all its cells are, and an empty cell is None. `decimal`
-    ("." or ",") settles a column such as 1,234 that reads both ways.
+    A CSV column becomes numbers, booleans or ISO dates if all its cells are, and an empty cell is None.
+    `decimal` ("." or ",") settles a number such as 1,234 where no other in the file does.
     """
-    if decimal is not None and decimal not in _NUMBERS:
+    if decimal not in (None, *MARKS):
         raise InvalidInput("the decimal mark is . or ,")
     records = []
     for record in read_records(path, encoding):
         if isinstance(record, Problem):
             raise InvalidInput(record.describe(str(path)))
         records.append(record)
-    if records and isinstance(records[0].value, Cells):
-        return _typed(str(path), records, decimal)
+    if not records:
+        raise InvalidInput(f"{path}: the table has no rows")
+    if isinstance(records[0].value, Cells):
+        try:
+            return _typed(records, decimal)
+        except InvalidInput as error:
+            raise InvalidInput(f"{path}:{error}") from None
     if len(records) == 1 and isinstance(only := records[0].value, dict) and len(only) == 1:
         [inner] = only.values()  # {"rows": [...]}
         if isinstance(inner, list) and inner and all(isinstance(row, dict) for row in inner):
@@ -45,37 +55,82 @@ def read_rows(path: str | Path, *, encoding: str | None = None, decimal: str | N
     return [jsonable(record.value) for record in records]
 
 
-def _typed(file: str, records: list[Record], decimal: str | None) -> list[dict[str, Any]]:
+def _typed(records: list[Record], decimal: str | None) -> list[dict[str, Any]]:
+    """An error's message starts with its line."""
     first, *others = (cell.strip() for cell in records[-1].value.values())
     if _TOTAL.fullmatch(first) and "" in others:
-        raise InvalidInput(f"{file}:{records[-1].line}: this looks like a row of totals: remove it")
-    names = list(dict.fromkeys(name for record in records for name in record.value))
-    columns = [_column(file, name, records, decimal) for name in names]
-    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+        raise InvalidInput(f"{records[-1].line}: this looks like a row of totals: remove it")
+    if all(_UNIT.fullmatch(cell.strip()) for cell in records[0].value.values() if cell.strip()) and others:
+        raise InvalidInput(f"{records[0].line}: this looks like a row of units: remove it")
+
+    names = dict.fromkeys(name for record in records for name in record.value)
+    texts = {name: {line: row.get(name, "").strip() for line, row in records} for name in names}
+    filled = {name: {n: cell for n, cell in texts[name].items() if cell.lower() not in _MISSING} for name in names}
+    numbers = {name: _readings(filled[name], [decimal] if decimal else MARKS) for name in names}
+    proven = {mark for readings in numbers.values() if len(readings) == 1 for mark in readings}
+    has_commas = any("," in cell for name in names if numbers[name] for cell in filled[name].values())
+    if not (proven or has_commas or records[0].value.separator == ";"):  # Decimal commas bring semicolons.
+        proven = {"."}
+
+    columns: dict[str, dict[int, Any]] = {}
+    for name, cells in filled.items():
+        if numbers[name]:
+            columns[name] = _settle(name, cells, numbers[name], proven)
+        else:
+            _refuse_spoilt_numbers(name, cells)
+            columns[name] = _booleans(cells) or _dates(name, cells) or {n: c for n, c in texts[name].items() if c}
+    return [{name: columns[name].get(line) for name in names} for line, _ in records]
 
 
-def _column(file: str, name: str, records: list[Record], decimal: str | None) -> list[Any]:
-    texts = [record.value.get(name, "").strip() or None for record in records]
-    cells = [unicodedata.normalize("NFKC", text or "").lower().replace("−", "-") for text in texts]
-    cells = ["" if cell in _MISSING else cell for cell in cells]
-    if not any(cells):
-        return texts
-    if all(cell in _BOOLEANS for cell in cells if cell):
-        return [_BOOLEANS.get(cell) for cell in cells]
-    marks = [
-        mark
-        for mark, pattern in _NUMBERS.items()
-        if decimal in (None, mark) and all(len(cell) < 40 and pattern.fullmatch(cell) for cell in cells if cell)
-    ]
-    if not marks:
-        return texts
-    if len(marks) > 1:
-        for record, cell in zip(records, cells, strict=True):
-            if "," in cell or ("." in cell and record.value.separator == ";"):
-                raise InvalidInput(
-                    f"{file}:{record.line}: {cell} in column {name!r:.60} could have a decimal mark or a "
-                    "thousands mark: say which is the decimal mark with --decimal"
-                )
-    plain = [re.sub(rf"[^-+e\d{marks[0]}]", "", cell).replace(",", ".") for cell in cells]
-    number = float if any("." in cell or "e" in cell for cell in plain) else int
-    return [number(cell) if cell else None for cell in plain]
+def _readings(cells: Column, marks: Iterable[str]) -> dict[str, dict[int, Any]]:
+    """The column as numbers, for each decimal mark that makes it so. One currency sign may go with them."""
+    if len({sign for cell in cells.values() for sign in _CURRENCY.findall(cell)}) == 1:
+        cells = {line: _CURRENCY.sub("", cell) for line, cell in cells.items()}
+    readings = {mark: {line: read_number(cell, mark) for line, cell in cells.items()} for mark in marks}
+    return {mark: read for mark, read in readings.items() if read and None not in read.values()}
+
+
+def _settle(name: str, cells: Column, readings: dict[str, dict[int, Any]], proven: set[str]) -> dict[int, Any]:
+    one, *other = [readings[mark] for mark in proven & readings.keys()] or readings.values()
+    for line in cells if other else ():
+        if one[line] != other[0][line]:
+            raise InvalidInput(
+                f"{line}: {cells[line]} in column {name!r:.60} could have a decimal mark or a "
+                "thousands mark: say which is the decimal mark with --decimal"
+            )
+    return {line: float(n) for line, n in one.items()} if float in map(type, one.values()) else one
+
+
+def _refuse_spoilt_numbers(name: str, cells: Column) -> None:
+    """One odd cell would turn every amount in its column into text. Whole numbers may well be codes."""
+    read = {line: [read_number(cell, mark) for mark in MARKS] for line, cell in cells.items()}
+    odd = [line for line, each in read.items() if each == [None, None]]
+    has_amounts = any(isinstance(number, float) for each in read.values() for number in each)
+    errors = [line for line in odd if _FORMULA_ERROR.fullmatch(cells[line])]
+    for line in errors or (odd if has_amounts and 2 * len(odd) <= len(cells) else []):
+        raise InvalidInput(
+            f"{line}: {cells[line]!r:.60} in column {name!r:.60} is not a number: mend or empty the cell, "
+            "or save the table as JSON to keep it"
+        )
+
+
+def _booleans(cells: Column) -> dict[int, Any] | None:
+    read = {line: _BOOLEANS.get(cell.lower()) for line, cell in cells.items()}
+    return None if None in read.values() else read
+
+
+def _dates(name: str, cells: Column) -> dict[int, Any] | None:
+    """As ISO text, which sorts and compares. One day past the 12th settles the whole column's order."""
+    if not all(_SPELLED_DATE.fullmatch(cell) for cell in cells.values()):
+        return None
+    readings = []
+    for order in ("dmy",) if all("." in cell for cell in cells.values()) else DATE_ORDERS:
+        with suppress(InvalidInput):
+            readings.append({line: read_time(cell, order).date().isoformat() for line, cell in cells.items()})
+    for line in cells if readings else ():
+        if readings[0][line] != readings[-1][line]:
+            raise InvalidInput(
+                f"{line}: {cells[line]} in column {name!r:.60} could be day first or month first: "
+                "write dates like 2026-03-02"
+            )
+    return readings[0] if readings else None

@@ -16,6 +16,7 @@ from stepseal.producers.importers.messages import (
     take,
     usage_metrics,
 )
+from stepseal.producers.importers.numbers import read_number
 from stepseal.producers.importers.record import embedded_json, keep, label, lookup
 from stepseal.producers.importers.times import read_time
 
@@ -161,6 +162,8 @@ def _add_run_fields(steps: list[Draft], rest: dict[str, Any]) -> None:
     """They go on one step only, so that sums and averages over them count each run once."""
     fields = {name: value for name, value in rest.items() if value is not None}
     if (reward := lookup(rest, "reward", "reward_info.reward")) is not None:
+        if isinstance(reward, str) and (number := read_number(reward, ".")) is not None:
+            reward = number
         fields["reward"] = reward
     outcome = label(rest.get("outcome"))
     if not outcome and isinstance(reward, int | float):

@@ -4,11 +4,9 @@ import gzip
 import io
 import json
 import re
-import shutil
 import sys
-import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -35,50 +33,27 @@ _JSON_START = re.compile(r'\s*(\{|\[\s*([\[\]{"\d]|$))')
 _SPACE = re.compile(r"\s*")
 
 
-class _Metered(io.RawIOBase):
-    """Reports how much was read, and lets a pipe's first bytes be looked at."""
-
-    def __init__(self, stream: IO[bytes] | gzip.GzipFile, advance: Callable[[int], None] | None) -> None:
-        self._stream, self._advance = stream, advance
-        self.magic = self._unread = stream.read(4)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        # read1 hands over what precedes the damage in a gzip file that was cut off.
-        data, self._unread = self._unread or self._stream.read1(len(buffer)), b""  # type: ignore[union-attr]
-        buffer[: len(data)] = data
-        if self._advance:
-            self._advance(len(data))
-        return len(data)
-
-
-def read_records(
-    path: str | Path, encoding: str | None = None, advance: Callable[[int], None] | None = None
-) -> Iterator[Record | Problem]:
-    """`-` is standard input. `advance` is told of each count of bytes read."""
+def read_records(path: str | Path, encoding: str | None = None) -> Iterator[Record | Problem]:
+    """`-` is standard input."""
+    try:
+        "".encode(encoding or "utf-8")
+    except LookupError:
+        raise InvalidInput(f"{encoding!r:.40} is not a text encoding: give one such as utf-16 or cp1252") from None
     try:
         with ExitStack() as stack:
-            file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(Path(path).open("rb"))
-            raw = _Metered(file, advance)
-            if zipped := raw.magic.startswith(b"\x1f\x8b"):
-                raw = _Metered(stack.enter_context(gzip.GzipFile(fileobj=io.BufferedReader(raw))), None)
-            stream = io.BufferedReader(raw, 2**16)
-            if raw.magic == b"PAR1":
-                if zipped or not file.seekable():
-                    file = stack.enter_context(tempfile.TemporaryFile())  # Parquet is read from its end.
-                    shutil.copyfileobj(stream, file)
-                yield from _parquet_records(file)
-            else:
-                text = io.TextIOWrapper(stream, encoding or "utf-8-sig", "surrogateescape", newline="")
+            file: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(Path(path).open("rb"))
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file = stack.enter_context(gzip.GzipFile(fileobj=file))
+            if file.peek(4).startswith(b"PAR1"):
+                yield from _parquet_records(io.BytesIO(file.read()) if str(path) == "-" else file)
+            else:  # Bytes that are not text are kept apart, so that they spoil only their own line.
+                text = io.TextIOWrapper(file, encoding or "utf-8-sig", "surrogateescape", newline="")
+                stack.callback(text.detach)
                 yield from _text_records(_lines(text))
     except (EOFError, zlib.error, gzip.BadGzipFile):
         yield Problem(None, "the gzip data is damaged or cut off; what follows the damage was not read")
     except OSError as error:
         yield Problem(None, f"can't be read: {error.strerror or error}")
-    except LookupError:
-        yield Problem(None, f"{encoding!r:.40} is not a text encoding: give one such as utf-16 or cp1252")
     except UnicodeError:
         yield Problem(None, f"the text is not {encoding}")
     except InvalidInput as error:
@@ -131,7 +106,9 @@ def _is_json_lines(head: list[str]) -> bool:
         return False
     text = "".join(head).strip()
     try:
-        return DECODER.raw_decode(text)[1] <= len(head[0])
+        value, end = DECODER.raw_decode(text)
+        if isinstance(value, dict | list):  # A CSV file's first cell may be JSON too.
+            return end <= len(head[0])
     except json.JSONDecodeError as error:
         if error.pos >= len(text) or head[0].strip() in ("[", "{"):
             return False  # The start of one long value.

@@ -117,7 +117,9 @@ def _notes(report: ImportReport, timezone: str | None, agent: str | None) -> Ite
         zone = timezone or "UTC, the default; --timezone names another"
         yield f"{_count(report.zoneless_times, 'time')} without a zone read as {zone}."
     if report.unnamed_agents and not agent:
-        yield f"{_count(report.unnamed_agents, 'step')} without an agent given {DEFAULT_AGENT!r}; --agent names another."
+        yield f"Steps that name no agent have the agent {DEFAULT_AGENT!r}; --agent names another."
+    if report.without_content:
+        yield f"No content was found for {_count(report.without_content, 'step')}; --map content=NAME says where it is."
     if report.spans_without_genai:
         yield f"{report.spans_without_genai:,} of {_count(report.spans, 'span')} had no GenAI or OpenInference data."
     if report.problem_count and report.steps:

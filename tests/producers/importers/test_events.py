@@ -97,6 +97,11 @@ def test_csv_cells_become_values_only_where_nothing_is_lost(read):
     assert (step["context"], step["input"]) == ({"floor": 390}, {"a": None})
 
 
+def test_a_cell_is_a_number_only_if_it_reads_one_way(read):
+    [step] = read("session;type;text;a;b;c;d;e\ns;note;x;1.250,5;2,5;1.250;555 123;1.5E+03\n").steps
+    assert step["metadata"] == {"a": 1250.5, "b": 2.5, "c": "1.250", "d": "555 123", "e": 1500}
+
+
 def test_messages_that_name_their_sessions_go_to_them(read):
     result = read("conversation_id,role,content\na,user,Hi\nb,user,Hello\na,assistant,Yes?\n")
     assert [(step["session_id"], step["step_type"]) for step in result.steps] == [

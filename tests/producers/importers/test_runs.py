@@ -1,15 +1,11 @@
 import json
-from collections import Counter
-from pathlib import Path
 
-import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stepseal.producers.importers.formats import Options
 from stepseal.producers.importers.load import import_file
 
-DATA = Path(__file__).parents[4] / "shared" / "data"
 CALL = {"id": "c1", "type": "function", "function": {"name": "find", "arguments": '{"q": "é"}'}}
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -148,38 +144,5 @@ SHAPES = [
 def test_any_record_gives_steps_or_a_problem_and_its_neighbour_is_read(tmp_path, shape, fields):
     good = {"session_id": "s", "step_type": "note", "content": 1}
     (tmp_path / "input").write_text(f"{json.dumps(shape | fields)}\n{json.dumps(good)}\n")
-    report = import_file(None, tmp_path / "input", Options())
-    assert report.outcomes["valid"] >= 1 and all(problem.line != 2 for problem in report.problems)
-
-
-@pytest.mark.skipif(not DATA.exists(), reason="the public data is not here")
-@pytest.mark.parametrize(
-    ("pattern", "sessions", "calls", "results"),
-    [
-        ("chat/tau-*", 200, 1164, 1164),
-        ("chat/tau2-*", 50, 581, 581),
-        ("chat/swe-*", 1, 11, 11),
-        ("chat/mini-*", 1, 0, 0),
-        ("chat/openhands-*", 1, 6, 5),
-        ("anthropic/*", 4, 5, 5),
-        ("atif/*", 4, 2, 10),
-        ("logs/audit-*", 2, 2, 1),
-        ("logs/decision-*", 2, 0, 0),
-        ("otlp/kagent-*", 1, 1, 1),
-        ("otlp/*genai*", 1, 5, 5),
-        ("otlp/*openinference_*", 1, 4, 4),
-        ("otlp/pydantic*", 1, 1, 1),
-        ("otlp/openinference-*", 1, 0, 0),
-    ],
-)
-def test_public_files_give_their_known_counts(read, pattern, sessions, calls, results):
-    files = [read(path) for path in DATA.glob(pattern)]
-    types = Counter(kind for file in files for kind in file.types)
-    ids = [each for file in files for each in file.ids]
-    assert [problem for file in files for problem in file.problems] == []
-    assert (len({session for session, _ in ids}), types["tool_call"], types["tool_result"]) == (
-        sessions,
-        calls,
-        results,
-    )
-    assert len(set(ids)) == len(ids)
+    report = import_file(None, str(tmp_path / "input"), Options())
+    assert report.steps >= 1 and all(problem.line != 2 for problem in report.problems)

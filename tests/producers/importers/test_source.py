@@ -27,6 +27,8 @@ SPELLINGS = {
     "gzip": gzip.compress(f"{ONE}\n{TWO}\n".encode()),
     "csv": CSV,
     "old mac csv": CSV.replace("\n", "\r"),
+    "all in quotes": "".join('"' + line.replace(";", '","') + '"\n' for line in SEMICOLONS.splitlines()),
+    "types as typed": CSV.replace("reasoning", " Reasoning.").replace("decision", "ｄｅｃｉｓｉｏｎ"),
     "semicolons": SEMICOLONS,
     "tabs": SEMICOLONS.replace(";", "\t"),
     "declared separator": "sep=;\n" + SEMICOLONS,
