@@ -1,10 +1,11 @@
 """The views: in catalog.duckdb for stock DuckDB clients, and in memory for our own queries."""
 
 import glob
+import os
 import secrets
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 CATALOG = "catalog.duckdb"
 SQL = Path(__file__).parent / "sql"
 
+_STAMP = "catalog.stamp"  # Says which views and files the catalog was written for.
 _EMPTY = "empty.parquet"  # Gives the views their columns while there are no segments.
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _FILE_FORMAT: dict[str, Any] = {"storage_compatibility_version": "v1.2.0", "default_block_size": 16384, "threads": 1}
@@ -63,10 +65,8 @@ def connect(folder: Path, snapshots: Sequence[Snapshot], sizes: Sequence[int] | 
 
 def publish(folder: Path, snapshots: Callable[[], list[Snapshot]], force: bool = False) -> None:
     """Replace the catalog if it is behind the manifests. Clients that have the old one keep their snapshot."""
-    stamp = folder / "catalog.stamp"
-    with suppress(FileNotFoundError):
-        if not force and (folder / CATALOG).exists() and stamp.read_text() == _stamp(folder, snapshots()):
-            return
+    if not force and (folder / CATALOG).exists() and _read_stamp(folder) == _stamp(folder, snapshots()):
+        return
     with FileLock(folder / "catalog.lock", poll_interval=0.005):
         current, draft = snapshots(), folder / "catalog.new"
         if force or not (folder / _EMPTY).exists():
@@ -74,8 +74,9 @@ def publish(folder: Path, snapshots: Callable[[], list[Snapshot]], force: bool =
             sync(draft)
             draft.replace(folder / _EMPTY)
         _write(draft, folder, _names(folder, current))
+        (folder / f"{CATALOG}.wal").unlink(missing_ok=True)  # Left by a client that opened it for writing.
         draft.replace(folder / CATALOG)
-        stamp.write_text(_stamp(folder, current))
+        (folder / _STAMP).write_text(_stamp(folder, current))
 
 
 def check(folder: Path, snapshots: Callable[[], list[Snapshot]]) -> None:
@@ -84,30 +85,42 @@ def check(folder: Path, snapshots: Callable[[], list[Snapshot]]) -> None:
 
     if not (folder / CATALOG).exists():
         return
+    writable = os.access(folder, os.W_OK)  # An auditor's copy may not be.
     with tempfile.TemporaryDirectory() as scratch:
         found, expected = Path(scratch, "found.duckdb"), Path(scratch, "expected.duckdb")
-        with FileLock(folder / "catalog.lock", poll_interval=0.005):
-            current = snapshots()
-            stamp = folder / "catalog.stamp"
-            if not stamp.exists() or stamp.read_text() != _stamp(folder, current):
-                _write(folder / "catalog.new", folder, _names(folder, current))  # Behind, or the folder moved.
-                (folder / "catalog.new").replace(folder / CATALOG)
-                stamp.write_text(_stamp(folder, current))
-                return
+        with FileLock(folder / "catalog.lock", poll_interval=0.005) if writable else nullcontext():
+            current, stamp = snapshots(), _read_stamp(folder)
             found.write_bytes((folder / CATALOG).read_bytes())
         _write(expected, folder, _names(folder, current))
+        behind = stamp != _stamp(folder, current)  # Or the folder has moved. Its list of files is then stale.
+        other_version = bool(stamp) and not stamp.startswith(_views_digest())
         try:
-            same = _definitions(found) == _definitions(expected) and not (folder / f"{CATALOG}.wal").exists()
-            same = same and not pq.read_metadata(folder / _EMPTY).num_rows
+            same = other_version or _definitions(found, behind) == _definitions(expected, behind)
+            same = same and not pq.read_metadata(folder / _EMPTY).num_rows and not (folder / f"{CATALOG}.wal").exists()
         except (duckdb.Error, OSError, ValueError):
             same = False
     if not same:
         raise ProjectionAltered(f"the views in {folder / CATALOG} are not the ones that stepseal wrote")
+    if behind and writable:
+        publish(folder, snapshots)
 
 
-def _definitions(path: Path) -> list[tuple[Any, ...]]:
+def _definitions(path: Path, but_files: bool) -> list[tuple[Any, ...]]:
     with closing(_duckdb(path, read_only=True, enable_external_access=False)) as db:
-        return db.execute((SQL / "definitions.sql").read_text()).fetchall()
+        rows = db.execute((SQL / "definitions.sql").read_text()).fetchall()
+    return [row for row in rows if not (but_files and row[0] in ("files_in", "written_in"))]
+
+
+def _read_stamp(folder: Path) -> str:
+    try:
+        return (folder / _STAMP).read_text(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+@cache
+def _views_digest() -> str:
+    return sha256(_views().encode()).hexdigest()
 
 
 def _names(folder: Path, snapshots: list[Snapshot]) -> list[str]:
@@ -115,7 +128,7 @@ def _names(folder: Path, snapshots: list[Snapshot]) -> list[str]:
 
 
 def _stamp(folder: Path, snapshots: list[Snapshot]) -> str:
-    return sha256(repr((str(folder), _names(folder, snapshots), _views())).encode()).hexdigest()
+    return _views_digest() + sha256(repr((str(folder), _names(folder, snapshots))).encode()).hexdigest()
 
 
 def _write(path: Path, folder: Path, names: list[str]) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from stepseal.core.entry import Break, Entry, Header, check_body, parse_header
 from stepseal.core.errors import IntegrityError, ProjectionAltered
@@ -42,7 +41,10 @@ class Stored:
         cls, snapshot: Snapshot, kind: str, session_id: str, step_id: str | None = None, start: int = 0
     ) -> "Stored":
         rows = snapshot.session_rows(session_id, step_id, start)
-        return cls.of(rows.filter(pc.and_(pc.equal(rows["kind"], kind), pc.greater_equal(rows["entry_index"], start))))
+        found = cls.of(rows)
+        # By the header, not the columns, so that editing one can't hide a row.
+        wanted = [header.kind == kind and header.index >= start for header in found.headers]
+        return found if all(wanted) else cls.of(rows.filter(pa.array(wanted)))
 
     def altered_column(self, snapshot: Snapshot) -> tuple[int, str] | None:
         return first_difference(self.rows, to_rows(self.headers, self.leaves, self.entries, snapshot.tip.keyring))

@@ -6,6 +6,7 @@ The names here are the public API. Every submodule is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from stepseal.access.errors import AccessDenied, AlreadyDecided, ConsentRequired
 from stepseal.core.errors import (
     ConfigurationError,
     IntegrityError,
@@ -19,11 +20,18 @@ from stepseal.ledger import Ledger
 
 if TYPE_CHECKING:
     from stepseal.audit.evidence import verify_evidence
+    from stepseal.audit.rerun import Divergence
     from stepseal.core.recorded import RecordedStep, Trace
     from stepseal.producers.receipt import Receipt
+    from stepseal.producers.recorder import recorded
+    from stepseal.producers.transport import RecordingTransport
 
 __all__ = [
+    "AccessDenied",
+    "AlreadyDecided",
     "ConfigurationError",
+    "ConsentRequired",
+    "Divergence",
     "IntegrityError",
     "InvalidInput",
     "Ledger",
@@ -31,18 +39,23 @@ __all__ = [
     "NotFound",
     "Receipt",
     "RecordedStep",
+    "RecordingTransport",
     "Step",
     "StepType",
     "StepsealError",
     "Trace",
+    "recorded",
     "verify_evidence",
 ]
 
 # Loaded on first use, to keep `import stepseal` cheap.
 _LAZY = {
+    "Divergence": "audit.rerun",
     "Receipt": "producers.receipt",
     "RecordedStep": "core.recorded",
+    "RecordingTransport": "producers.transport",
     "Trace": "core.recorded",
+    "recorded": "producers.recorder",
     "verify_evidence": "audit.evidence",
 }
 

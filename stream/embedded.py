@@ -42,10 +42,10 @@ class EmbeddedLog:
             self._create()
         _open_logs.add(self)
 
-    def append(self, steps: Sequence[tuple[bytes, bytes]]) -> list[tuple[Outcome, str | None]]:
+    def append(self, steps: Sequence[tuple[bytes | None, bytes | None]]) -> list[tuple[Outcome, str | None]]:
         """Seal steps, each a key and a value. They are on disk when this returns."""
         outcomes = []
-        for batch in [steps] if len(steps) == 1 else batches(steps, lambda step: len(step[1])):
+        for batch in [steps] if len(steps) == 1 else batches(steps, lambda step: len(step[1] or b"")):
             with self._lock:
                 try:
                     outcomes += self._commit(batch)
@@ -56,11 +56,11 @@ class EmbeddedLog:
                     raise
         return outcomes
 
-    def _commit(self, batch: Sequence[tuple[bytes, bytes]]) -> list[tuple[Outcome, str | None]]:
+    def _commit(self, batch: Sequence[tuple[bytes | None, bytes | None]]) -> list[tuple[Outcome, str | None]]:
         db, state = self._writer = self._writer or self._open_writer()
         db.execute("BEGIN IMMEDIATE")
         (version,) = db.execute("PRAGMA data_version").fetchone()
-        tip = self._tip[1] if self._tip and self._tip[0] == version else self._recover(state)
+        tip = self._tip[1] if self._tip and self._tip[0] == version else self._recover(db, state)
         now_ms = time.time_ns() // 1_000_000
         sealed = seal(tip, [Record(at, now_ms, *step) for at, step in enumerate(batch, tip.next_offset)], state)
         if sealed.entries:
@@ -73,12 +73,11 @@ class EmbeddedLog:
         self._tip = version, tip
         return sealed.outcomes
 
-    def _recover(self, state: SequencerState) -> Tip:
+    def _recover(self, db: sqlite3.Connection, state: SequencerState) -> Tip:
         """The tip, from the cache and whatever the cache lacks. Needs the write lock."""
-        assert self._writer
         tip = state.load(0, self.keyring())
         anchored = not tip.size
-        for run in _runs(self._writer[0], tip.size):
+        for run in _runs(db, tip.size):
             if not anchored:
                 anchored = run.note == state.saved.note and not run.entries
                 if not anchored:
@@ -94,10 +93,20 @@ class EmbeddedLog:
             )
         return tip
 
-    def forget_cache(self) -> None:
+    def mend_cache(self) -> None:
+        """Derive the writers' cache again, unless it is sound and agrees with the log."""
         with self._lock, self._connection() as db:
+            self.close()
             db.execute("BEGIN IMMEDIATE")
-            SequencerState(db).clear()
+            state = SequencerState(db)
+            try:
+                self._recover(db, state)
+                sound = state.is_sound()
+            except IntegrityError:
+                sound = False
+            if not sound:
+                state.clear()
+                self._recover(db, state)
             db.execute("COMMIT")
 
     def keyring(self) -> Keyring:

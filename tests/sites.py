@@ -41,7 +41,7 @@ class Site(ExitStack):
         backend = site.open()._backend
         site.log = backend.log
         topics.init(backend.log, backend.keys, partitions)
-        site.callback(site._delete_topics)
+        site.callback(site.delete_topics)
         return site
 
     def open(self, **settings):
@@ -77,7 +77,7 @@ class Site(ExitStack):
         while self._threads:
             self._threads.pop().join()
 
-    def _delete_topics(self):
+    def delete_topics(self):
         cluster = self.log.cluster
         for future in self.log.admin.delete_topics(
             [cluster.steps_topic, cluster.entries_topic], request_timeout=2

@@ -8,7 +8,7 @@ SELECT
     step_id || '.' || translate(to_base64(encode(session_id)), '+/=', '-_') AS audit_id,
     hash, prev_hash, received_at, attested_by, intact, partition, entry_index
 FROM entries
-WHERE kind = 'step';
+WHERE kind = 'step' AND NOT starts_with(session_id, 'stepseal:access:');  -- Those are in access_log.
 
 CREATE VIEW sessions AS
 SELECT

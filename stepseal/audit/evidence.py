@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from stepseal.access.decisions import human_decisions
 from stepseal.audit.findings import Problem
 from stepseal.core import merkle
 from stepseal.core.checkpoint import Checkpoint
@@ -62,6 +63,11 @@ class EvidenceCheck:
     def withheld(self) -> list[int]:
         return [step.step_number for step in self.trace.steps if step.body is None] if self.trace and self.ok else []
 
+    @property
+    def decisions(self) -> list[dict[str, Any]]:
+        """People's decisions, each with whether its attestation holds."""
+        return human_decisions(self.trace.steps) if self.trace and self.trace.chain_valid else []
+
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""
         return {
@@ -71,6 +77,7 @@ class EvidenceCheck:
             "session_id": self.trace and self.trace.session_id,
             "steps": len(self.trace.steps) if self.trace else 0,
             "withheld": self.withheld,
+            "decisions": self.decisions,
             "key": self.key,
             "key_from_evidence": self.key_from_evidence,
             "checkpoint": self.checkpoint,
@@ -148,6 +155,11 @@ def verify_evidence(evidence: bytes | str | dict[str, Any], key: str | None = No
                 )
             )
             return result
+        result.problems += [
+            Problem("evidence", each["problem"], session_id=file.session_id, step_number=each["step_number"])
+            for each in result.decisions
+            if each["problem"]
+        ]
         if file.statement is not None:
             _check_statement(file.statement, trace, keyring, checkpoint)
             result.complete = True
@@ -228,6 +240,11 @@ def _notes(result: EvidenceCheck, file: _File) -> list[str]:
         notes.append("The key came from the evidence itself, so anyone could have made it. Give --key.")
     if result.withheld:
         notes.append(f"The content of these steps is withheld: {', '.join(map(str, result.withheld))}.")
+    notes += [
+        f"Step {each['step_number']} claims to be a person's decision, but nothing attests who made it."
+        for each in result.decisions
+        if not each["attributed"]
+    ]
     if unsalted := file.unsalted_withheld_steps:
         notes.append(
             f"These withheld steps have no salt, so a guess at their content can be tested against their hash: "

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stepseal.access.decisions import human_decisions
 from stepseal.audit.evidence import EvidenceCheck
 from stepseal.core.errors import IntegrityError
 from stepseal.core.recorded import RecordedStep, Trace
@@ -36,7 +37,7 @@ def report_of_broken(trace: Trace) -> dict[str, Any]:
 
 def _report(trace: Trace, integrity: dict[str, Any]) -> dict[str, Any]:
     times = [step.created_at for step in trace.steps if step.body is not None] or [trace.steps[0].received_at]
-    decided = next((step for step in reversed(trace.steps) if _decides(step)), None)
+    decided = next((step for step in reversed(trace.steps) if step.verified and _decides(step)), None)
     return {
         "session_id": trace.session_id,
         "agent_id": trace.agent_id,
@@ -46,6 +47,7 @@ def _report(trace: Trace, integrity: dict[str, Any]) -> dict[str, Any]:
         "last_step_at": jsonable(max(times)),
         "outcome": trace.outcome,
         "decision": decided and _decision(decided),
+        "human_decisions": human_decisions([step for step in trace.steps if step.verified]),
         "steps": [step.to_dict() | {"withheld": step.body is None and step.verified} for step in trace.steps],
     }
 
@@ -56,6 +58,8 @@ def _decides(step: RecordedStep) -> bool:
 
 def _decision(step: RecordedStep) -> dict[str, Any]:
     said = step.reasoning.get("decision") if isinstance(step.reasoning, dict) else None
+    if said is None and isinstance(step.content, dict):
+        said = step.content.get("decision")
     return {
         "step_number": step.step_number,
         "step_type": str(step.step_type),

@@ -47,7 +47,7 @@ def verify(
         check = _check_evidence(evidence, key)
         shell.print_json(check.to_dict()) if as_json else print_evidence_check(check)
         raise typer.Exit(0 if check.ok and (check.complete or not require_complete) else 1)
-    kept = "\n".join(map(shell.read_file, checkpoint)) if checkpoint else None
+    kept = _kept(checkpoint) if checkpoint else None
     with shell.open_ledger(ledger) as opened, shell.progress("Entries checked") as advance:
         result = opened.verify(key=_key_text(key), checkpoint=kept, progress=advance)
     shell.print_json(result.to_dict()) if as_json else print_verification(result)
@@ -66,12 +66,17 @@ def key(
     shell.print_json({"key": text}) if as_json else shell.say(text)
 
 
-def checkpoint(output: _Output = None, ledger: shell.LedgerOption = None, as_json: shell.JsonOption = False) -> None:
+def checkpoint(
+    output: _Output = None,
+    since: Annotated[Path | None, typer.Option(help="Fail unless they extend these kept checkpoints.")] = None,
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
     """Print the current signed checkpoints. Keep them where the ledger's operators can't reach."""
     from stepseal.core.checkpoint import split_checkpoints
 
     with shell.open_ledger(ledger) as opened:
-        text = opened.checkpoint()
+        text = opened.checkpoint(since=_kept([since]) if since else None)
     shell.write_file(output, json.dumps(split_checkpoints(text)) + "\n" if as_json else text)
 
 
@@ -124,6 +129,15 @@ def _check_evidence(path: Path, key: str | None) -> "EvidenceCheck":
     from stepseal.audit.evidence import verify_evidence
 
     return verify_evidence(shell.read_file(path), _key_text(key))
+
+
+def _kept(paths: list[Path]) -> str:
+    """What `stepseal checkpoint` printed, with or without --json."""
+    texts = [shell.read_file(path) for path in paths]
+    try:
+        return "\n".join("\n".join(json.loads(text)) if text.startswith("[") else text for text in texts)
+    except (ValueError, TypeError):
+        raise InvalidInput("the kept checkpoints are not as `stepseal checkpoint --json` prints them") from None
 
 
 def _key_text(key: str | None) -> str | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from msgspec import Raw
 from rich import box
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -49,7 +50,7 @@ def say(text: str | Text = "", style: str | None = None, *, stderr: bool = False
 
 
 def print_json(value: Any) -> None:
-    """A list is written item by item, so a long one meets no limit that is meant for one step."""
+    """A list gets a line for each item."""
     if isinstance(value, list):
         sys.stdout.write("[")
         for number, item in enumerate(value):
@@ -60,11 +61,17 @@ def print_json(value: Any) -> None:
 
 
 def _json_text(value: Any) -> str:
-    try:
-        text = dumps(value).decode()
-    except (TypeError, ValueError):
-        text = dumps(jsonable(value)).decode()
+    text = dumps(_plain(value)).decode()
     return text if text.isascii() else text.translate(_JSON_ESCAPES)
+
+
+def _plain(value: Any) -> Any:
+    """As `jsonable`, but SQL's decimals stay numbers, and the limits that are meant for one step don't apply."""
+    if isinstance(value, dict) and all(type(key) is str for key in value):
+        return {jsonable(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return Raw(str(value).encode()) if isinstance(value, Decimal) and value.is_finite() else jsonable(value)
 
 
 # JSON may hold these raw, but a terminal would act on them.

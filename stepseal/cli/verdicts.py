@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from stepseal.cli.shell import say
-from stepseal.core.text import as_text
+from stepseal.core.text import as_line, as_text
 
 if TYPE_CHECKING:
     from stepseal.audit.evidence import EvidenceCheck
@@ -43,6 +43,10 @@ def print_evidence_check(check: "EvidenceCheck") -> None:
             say("Complete    up to its checkpoint, by an attested statement of the session's length", "green")
         else:
             say("Complete    UNPROVEN", "bold yellow")
+        for each in check.decisions:
+            if each["attributed"]:
+                said = f"{each['decision']} of step {each['decided_step_number']} by {each['approver']}"
+                say(f"Decision    {as_line(said)}, attested", "green")
     else:
         say("Evidence    BROKEN", "bold red")
     _print_findings(check.problems, len(check.problems), check.notes)

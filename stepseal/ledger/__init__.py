@@ -5,12 +5,14 @@ from typing import Any, Self
 
 from stepseal.core.errors import ConfigurationError
 from stepseal.ledger.governing import Governing
+from stepseal.ledger.importing import Importing
 from stepseal.ledger.investigating import Investigating
+from stepseal.ledger.operating import Operating
 from stepseal.ledger.reproducing import Reproducing
 from stepseal.producers.session import in_thread
 
 
-class Ledger(Governing, Reproducing, Investigating):
+class Ledger(Governing, Reproducing, Investigating, Importing, Operating):
     """Safe to share between threads, and to use after a fork."""
 
     @staticmethod
@@ -32,7 +34,8 @@ class Ledger(Governing, Reproducing, Investigating):
             from stepseal.ledger.remote import open_remote
 
             return open_remote(read, echo)
-        return Ledger(Backend(read, create), echo)
+        ledger = Ledger(Backend(read, create), echo)
+        return ledger.branches._open(read.branch, owns_main=True) if read.branch else ledger
 
     def close(self) -> None:
         """Flush, and let go of files and connections. Raises if a step could not be written."""

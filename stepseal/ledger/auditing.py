@@ -32,9 +32,14 @@ class Auditing(Reading):
             raise InvalidInput(f"the keys that can be rotated are: {', '.join(ROLES)}")
         return str(self._backend.controls.rotate(role).verifier)
 
-    def checkpoint(self) -> str:
-        """Each partition's signed note, to keep somewhere else and give to `verify`."""
-        return "\n".join(snapshot.manifest.note for snapshot in self._backend.snapshots())
+    def checkpoint(self, *, since: str | None = None) -> str:
+        """Each partition's signed note, to keep somewhere else. Raises unless they extend the ones in `since`."""
+        from stepseal.audit.consistency import check_extends
+
+        snapshots = self._backend.snapshots()
+        if since is not None:
+            check_extends(snapshots, since)
+        return "\n".join(snapshot.manifest.note for snapshot in snapshots)
 
     def verify(
         self,
@@ -96,5 +101,5 @@ class Auditing(Reading):
         backend.await_sealing()
         snapshots = Projection(backend.log, folder, backend.settings.grace_s).rebuild(as_of_ms, progress)
         if folder == own and isinstance(backend.log, EmbeddedLog):
-            backend.log.forget_cache()
+            backend.log.mend_cache()
         return sum(snapshot.manifest.rows for snapshot in snapshots)

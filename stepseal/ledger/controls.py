@@ -53,7 +53,7 @@ class Controls:
         self, type: str, data: dict[str, Any], check: Callable[[tuple[AdminRecord, ...]], None] | None = None
     ) -> AdminRecord:
         """Seal an admin record. `check` may refuse it, and sees exactly the records that come before it."""
-        backend = self._backend
+        backend: Backend = self._backend
         deadline = time.monotonic() + backend.settings.timeout_s
         while time.monotonic() < deadline:
             (snapshot,) = backend.snapshots([0])

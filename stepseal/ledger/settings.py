@@ -23,6 +23,12 @@ class Settings(BaseSettings):
     state: Folder | None = None
     spool: Folder | None = None
     token: str | None = Field(default=None, repr=False)
+    purpose: str | None = None
+    branch: str | None = None
+    oidc_issuer: str | None = None
+    oidc_audience: str | None = None
+    oidc_name_claim: str = "sub"
+    oidc_roles_claim: str = "roles"
     timeout_s: float = Field(default=30, gt=0, le=86_400)
     grace_s: float = Field(default=300, ge=0)
     flags: dict[str, Any] = {}
