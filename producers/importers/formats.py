@@ -14,12 +14,12 @@ from stepseal.core.ids import MAX_ID_CHARS
 from stepseal.producers.importers import events
 from stepseal.producers.importers.exports import exported_step, is_export
 from stepseal.producers.importers.messages import Draft, is_message
-from stepseal.producers.importers.record import TOO_DEEP, Problem, Record, keep
+from stepseal.producers.importers.record import TOO_DEEP, BadLine, Problem, Record, keep
 from stepseal.producers.importers.runs import Run, holds_messages, is_atif, read_run
 from stepseal.producers.importers.source import MAX_DOCUMENT_CHARS
 from stepseal.producers.importers.times import DATE_ORDERS, parse_zone, read_time
 from stepseal.producers.otlp.mapping import Recall
-from stepseal.producers.otlp.spans import is_trace_json, read_spans
+from stepseal.producers.otlp.spans import is_trace_json, read_spans, trace_ids_in
 from stepseal.producers.otlp.staging import Staging
 
 DEFAULT_AGENT = "imported"
@@ -81,6 +81,8 @@ def file_steps(
         for record in records:
             for each in [record] if isinstance(record, Problem) else reading.read(*record):
                 reading.damaged |= isinstance(each, Problem)
+                if isinstance(each, BadLine):
+                    reading.damaged_traces.update(trace_ids_in(each.text))
                 yield each
         yield from reading.finish()
 
@@ -95,6 +97,7 @@ class _Reading:
 
     def __init__(self, options: Options, findings: Findings, recall: Recall | None) -> None:
         self.damaged = False
+        self.damaged_traces: set[str] = set()
         self._options, self._findings, self._recall = options, findings, recall
         self._repeats = sqlite3.connect("")  # A temporary file, once it outgrows the cache.
         self._repeats.execute("CREATE TABLE repeats (digest BLOB PRIMARY KEY, n INTEGER) WITHOUT ROWID")
@@ -130,6 +133,9 @@ class _Reading:
             yield Problem(None, "the messages are one transcript, which is imported once it has no bad line")
         elif self._transcript:
             yield from self._run(None, self._transcript, {}, False) or []
+        # A trace read without some of its spans could give other steps, or another session, than the whole.
+        if self._staging and self.damaged and (count := self._staging.drop_partial(self.damaged_traces)):
+            yield Problem(None, f"traces that may have spans on a bad line are imported once it is mended: {count:,}")
         for step in self._staging.drain() if self._staging else ():
             if self._options.agent and step["agent_id"].startswith("unknown_service"):
                 step["agent_id"] = self._options.agent

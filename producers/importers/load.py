@@ -108,7 +108,7 @@ class _Load:
     def add_problem(self, problem: Problem) -> None:
         self.report.problem_count += 1
         if len(self.report.problems) < _MAX_LISTED_PROBLEMS:
-            self.report.problems.append(problem)
+            self.report.problems.append(Problem(*problem))  # Without a bad line's text.
 
     def _count(self, found: Found, outcome: str | None) -> None:
         report = self.report

@@ -26,6 +26,12 @@ class Problem(NamedTuple):
         return f"{file}: {self.reason}" if self.line is None else f"{file}:{self.line}: {self.reason}"
 
 
+class BadLine(Problem):
+    """A line that could not be parsed. Its text may still show what it belongs to."""
+
+    text: str
+
+
 class Cells(dict[str, Any]):
     """A row of a CSV file. Every value is text, as it was typed."""
 

@@ -18,6 +18,7 @@ from stepseal.producers.importers.record import (
     DECODER,
     NOT_TEXT,
     TOO_DEEP,
+    BadLine,
     Columns,
     Problem,
     Record,
@@ -125,13 +126,15 @@ def _json_lines(lines: Iterable[str]) -> Iterator[Record | Problem]:
 
 
 def _json_line(number: int, line: str) -> Record | Problem:
-    if undecodable(line):
-        return Problem(number, NOT_TEXT)
     try:
+        if undecodable(line):
+            raise InvalidInput(NOT_TEXT)
         # Files joined end to end have byte-order marks inside, and lines cut from an array end in commas.
         return Record(number, DECODER.decode(line.lstrip("\ufeff").rstrip().removesuffix(",")))
     except (ValueError, RecursionError) as error:
-        return Problem(number, _why(error))
+        bad = BadLine(number, _why(error))
+        bad.text = line
+        return bad
 
 
 def _why(error: Exception) -> str:

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC
 from typing import Any, Literal
 
@@ -66,6 +67,13 @@ def read_spans(document: dict[str, Any]) -> tuple[list[Span], list[str]]:
         except InvalidInput as error:
             rejected.append(f"span {number}: {error}")
     return spans, rejected
+
+
+def trace_ids_in(text: str) -> Iterator[str]:
+    """The traces that damaged JSON names."""
+    for spelled in re.findall(r'"trace_?[iI]d": ?"([^"]{1,34})"', text):
+        with suppress(InvalidInput):
+            yield _id(spelled, 16, "trace id") or ""
 
 
 def _unwrap(document: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:

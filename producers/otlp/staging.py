@@ -73,7 +73,7 @@ class Staging:
                 db.executemany("INSERT OR IGNORE INTO spans VALUES (?, ?, ?, ?)", rows)
                 whole = any(span.parent_id is None for span in members)
                 whole = whole or self._remembered(writer, trace_id, TraceMemory).has_root
-                due = 0 if whole or self._max_bytes is None else now + self._timeout_s
+                due = 0 if whole else now + self._timeout_s
                 db.execute(_STAGE_TRACE, (writer, trace_id, min(span.start_ns for span in members), due, deadline))
 
     def release(self, write: Callable[[str, list[Draft]], object], *, everything: bool = False) -> int:
@@ -101,8 +101,17 @@ class Staging:
             raise failure
         return count
 
+    def drop_partial(self, trace_ids: Iterable[str]) -> int:
+        """Forget these traces and those that have no root, and return how many they were."""
+        with self._transaction() as db:
+            count = db.execute("DELETE FROM traces WHERE due > 0").rowcount
+            named = [(trace_id,) for trace_id in trace_ids]
+            return count + db.executemany("DELETE FROM traces WHERE writer = '' AND trace_id = ?", named).rowcount
+
     def drain(self) -> Iterator[Draft]:
         """The steps of every trace, due or not, for a reader that can start again if it fails."""
+        with self._transaction() as db:
+            db.execute("UPDATE traces SET due = 0")  # So that they go in start order.
         while self._map_due(float("inf")):
             with self._transaction() as db:
                 batches = db.execute("DELETE FROM outbox RETURNING steps").fetchall()

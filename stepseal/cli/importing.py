@@ -13,7 +13,6 @@ import typer
 from stepseal import InvalidInput
 from stepseal.cli import shell
 from stepseal.core.text import as_line
-from stepseal.ledger.importing import Importing
 
 if TYPE_CHECKING:
     from stepseal.producers.importers.load import ImportReport
@@ -69,8 +68,7 @@ def import_files(
                 if opened is None:
                     report = import_file(None, file, options, progress=advance)
                 else:
-                    report = Importing.import_file(
-                        opened,
+                    report = opened.import_file(
                         file,
                         agent_id=agent,
                         map=mapping,

@@ -1,0 +1,172 @@
+import json
+from collections import Counter
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from stepseal import InvalidInput
+from tests.sites import step
+
+SAMPLES = Path(__file__).parents[1] / "producers" / "importers" / "samples"
+COUNTS = """SELECT count(DISTINCT session_id), count(*) FILTER (step_type = 'tool_call'),
+    count(*) FILTER (step_type = 'tool_result') FROM steps"""
+
+
+def one_row(ledger, sql):
+    [row] = ledger.query(sql)
+    return tuple(row.values())
+
+
+def contents(ledger, session_id):
+    return [each.content for each in ledger.replay_session(session_id).steps]
+
+
+def test_the_tau_runs_go_in_whole_verify_rebuild_the_same_and_go_in_once(ledger, data):
+    path = data / "chat" / "tau-airline-gpt4o.json"
+    report = ledger.import_file(path)
+    assert (report.sessions, report.sealed, report.problems) == (200, report.steps, [])
+    assert one_row(ledger, COUNTS) == (200, 1164, 1164)
+    assert one_row(ledger, "SELECT count(*), count(*) FILTER (answered) FROM tool_calls") == (1164, 1164)
+    assert one_row(ledger, "SELECT count(*), count(*) FILTER (outcome = 'success') FROM sessions") == (200, 84)
+    rewards = "SELECT count(metadata->>'reward'), sum((metadata->>'reward')::DOUBLE) FROM steps"
+    assert one_row(ledger, rewards) == (200, 84)
+    assert ledger.verify().ok
+
+    # Runs reuse call ids, so this also shows that each result stands beside its own call.
+    runs = json.loads(path.read_text("utf-8"))
+    answers = Counter((m["name"], m["content"]) for run in runs for m in run["traj"] if m["role"] == "tool")
+    assert Counter(tuple(row.values()) for row in ledger.query("SELECT tool, result FROM tool_calls")) == answers
+
+    everything = "SELECT * FROM steps ORDER BY session_id, step_number"
+    before = ledger.query(everything)
+    ledger.rebuild()
+    again = ledger.import_file(path)
+    assert (again.duplicate, again.sealed, again.problems) == (report.steps, 0, [])
+    assert ledger.query(everything) == before
+    assert ledger.query("SELECT * FROM rejected") == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "counts", "spans"),
+    [
+        ("chat/tau2-*", (50, 581, 581), 0),
+        ("chat/swe-*", (1, 11, 11), 0),
+        ("chat/mini-*", (1, 0, 0), 0),
+        ("chat/openhands-*", (1, 6, 5), 0),
+        ("anthropic/*", (4, 5, 5), 0),
+        ("atif/*", (4, 2, 10), 0),
+        ("logs/audit-*", (2, 2, 1), 0),
+        ("logs/decision-*", (2, 0, 0), 0),
+        ("otlp/otel-proto-*", (0, 0, 0), 1),
+        ("otlp/openinference-*", (1, 0, 0), 18),
+        ("otlp/kagent-*", (1, 1, 1), 86),
+        ("otlp/*_genai_live*", (1, 5, 5), None),
+        ("otlp/*_openinference_live*", (1, 4, 4), None),
+        ("otlp/pydantic*", (1, 1, 1), None),
+    ],
+)
+def test_public_files_give_their_known_counts_once(embedded, data, pattern, counts, spans):
+    paths = sorted(data.glob(pattern))
+    reports = [embedded.import_file(path) for path in paths]
+    assert [(report.sealed, report.problems) for report in reports] == [(report.steps, []) for report in reports]
+    assert [embedded.import_file(path).duplicate for path in paths] == [report.steps for report in reports]
+    assert one_row(embedded, COUNTS) == counts
+    assert paths and spans in (None, sum(report.spans for report in reports))
+
+
+def test_no_message_or_thinking_block_of_the_public_files_is_lost(embedded, data):
+    assert embedded.import_file(data / "chat" / "mini-swe-agent-github-issue.traj.json").sealed == 22
+    for path in [*data.glob("anthropic/*"), *data.glob("atif/*")]:
+        embedded.import_file(path)
+    kept = "SELECT count(metadata->>'thinking') FILTER (agent_id = 'imported'), count(metadata->>'redacted'), "
+    assert one_row(embedded, kept + "count(metadata->>'atif_step') FROM steps") == (5, 2, 23)
+
+
+def test_the_public_logs_keep_their_order_and_their_parts(embedded, data):
+    for path in data.glob("logs/*"):
+        embedded.import_file(path)
+    types = ["stage_start", "tool_call", "tool_result", "signals", "score", "recommendation", "human_decision"]
+    steps = embedded.replay_session("CASE-9").steps
+    assert [each.step_type for each in steps] == types and steps[-1].attested_by is None
+    assert one_row(embedded, "SELECT session_id, tool FROM tool_calls WHERE NOT answered") == (
+        "CASE-10",
+        "card_history",
+    )
+    last = embedded.replay_session("deal_02").steps[1]
+    assert (last.input["offer_price"], last.context["product_floor"], last.name) == (395, 410, "price_decision")
+
+
+def test_a_mended_file_adds_only_what_was_missing(ledger, tmp_path):
+    lines = [json.dumps(step(content=text)) for text in ("a", "b", "a", "c")]
+    path = tmp_path / "log.jsonl"
+    path.write_text("\n".join([lines[0], lines[1][:30], lines[2], json.dumps(step(stage="x" * 2000))]))
+    report = ledger.import_file(path)
+    assert (report.sealed, [problem.line for problem in report.problems]) == (2, [2, 4])
+
+    path.write_text("\n".join(lines))
+    report = ledger.import_file(path)
+    assert (report.sealed, report.duplicate, report.problems) == (2, 2, [])
+    assert contents(ledger, "s") == ["a", "a", "b", "c"]
+
+
+def span_line(trace, number, parent, **attributes):
+    ids = {"traceId": f"{trace:032x}", "spanId": f"{number:016x}", "parentSpanId": parent and f"{parent:016x}"}
+    return json.dumps(ids | {"name": "find", "startTimeUnixNano": 10**18 + number, "attributes": attributes})
+
+
+@pytest.mark.parametrize(("bad", "kept_chars"), [(0, 100), (1, 100), (1, 5)])
+def test_a_trace_with_a_span_on_a_bad_line_waits_for_the_mended_file(embedded, tmp_path, bad, kept_chars):
+    tool, root = {"gen_ai.tool.name": "find"}, {"gen_ai.conversation.id": "chat"}
+    lines = [span_line(1, 2, 1, **tool), span_line(1, 1, None, **root), span_line(2, 1, None, **tool)]
+    path = tmp_path / "spans.jsonl"
+    path.write_text("\n".join(line[:kept_chars] if n == bad else line for n, line in enumerate(lines)))
+    report = embedded.import_file(path)
+    assert (report.sealed, [problem.line for problem in report.problems]) == (2, [bad + 1, None])
+
+    path.write_text("\n".join(lines))
+    assert embedded.import_file(path).problems == []
+    sessions = embedded.query("SELECT session_id, step_count FROM sessions ORDER BY 1")
+    assert [tuple(row.values()) for row in sessions] == [(f"{2:032x}", 2), ("chat", 2)]
+
+
+def test_the_same_log_as_csv_and_as_json_lines_is_recorded_once(embedded):
+    assert embedded.import_file(SAMPLES / "refunds.csv").sealed == 6
+    assert embedded.import_file(SAMPLES / "refunds.jsonl").duplicate == 6
+    assert one_row(embedded, "SELECT tool, arguments->>'id', result FROM tool_calls") == (
+        "find_order",
+        "7",
+        "delivered late",
+    )
+
+
+def test_another_zone_for_the_same_file_is_a_conflict_and_not_a_second_copy(embedded):
+    embedded.import_file(SAMPLES / "refunds.csv", timezone="Europe/Paris")
+    assert embedded.replay_session("R-100").steps[0].created_at.isoformat() == "2026-03-02T08:15:00+00:00"
+    report = embedded.import_file(SAMPLES / "refunds.csv")
+    assert (report.sealed, report.conflict) == (0, 6) and "--timezone" in report.problems[0].reason
+
+
+def test_stock_duckdb_sees_the_rows_as_soon_as_the_import_returns(ledger, site):
+    ledger.import_file(SAMPLES / "runs.json")
+    [catalog] = site.projection.glob("*.duckdb")
+    with duckdb.connect(catalog, read_only=True) as db:
+        assert db.sql("SELECT outcome FROM sessions ORDER BY 1").fetchall() == [("failure",), ("success",)]
+
+
+@pytest.mark.kafka
+def test_an_import_that_does_not_wait_needs_no_worker(kafka_site):
+    ledger = kafka_site.open()
+    assert ledger.import_file(SAMPLES / "refunds.csv", wait=False).queued == 6
+    kafka_site.seal_in_threads()
+    assert len(contents(ledger, "R-100")) == 4
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"timezone": "Mars"}, {"date_order": "ymd"}, {"map": {"colour": "x"}}, {"agent_id": ""}, {"encoding": "hex"}],
+)
+def test_a_bad_option_is_refused_before_anything_is_written(embedded, option):
+    with pytest.raises(InvalidInput):
+        embedded.import_file(SAMPLES / "refunds.csv", **option)
+    assert embedded.query("SELECT * FROM steps") == []
