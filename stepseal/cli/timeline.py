@@ -1,11 +1,13 @@
 """A session as a person reads it in the terminal."""
 
 import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.text import Text
 
-from stepseal import Ledger
+from stepseal import Ledger, StepsealError
 from stepseal.cli.shell import print_json, say
 from stepseal.core.recorded import RecordedStep, Trace
 from stepseal.core.text import as_line, as_text
@@ -30,12 +32,52 @@ _BRIEF_CHARS = 300
 
 
 def print_replay(ledger: Ledger, trace: Trace, verbose: bool, as_json: bool) -> None:
+    findings = _findings(ledger, trace)
     if as_json:
-        print_json(trace.to_dict())
+        print_json(trace.to_dict() | {"flags": findings})
         return
     print_header(trace)
+    at_step = defaultdict(list)
+    for finding in findings or ():
+        at_step[finding["step_number"]].append(finding)
     for step in trace.steps:
         print_step(step, verbose)
+        for finding in at_step[step.step_number]:
+            say(f"{_INDENT}! {finding['flag']}: {as_line(finding['detail'], _BRIEF_CHARS)}", "bold yellow")
+    if verbose:
+        _print_notes(trace, findings)
+
+
+def print_advice(findings: Sequence[Mapping[str, Any]]) -> None:
+    """Each flag's cause and remedy, once."""
+    for flag, finding in {each["flag"]: each for each in findings}.items():
+        say(flag, "bold yellow")
+        say(f"  Likely cause: {as_line(finding['cause'], 1000)}")
+        say(f"  Remedy: {as_line(finding['remedy'], 1000)}")
+
+
+def _findings(ledger: Ledger, trace: Trace) -> list[dict[str, Any]] | None:
+    """None if they can't be had. A replay matters most when something is broken, so it goes on."""
+    try:
+        return ledger.flags(session=trace.session_id, verify=not trace.chain_valid)
+    except StepsealError as error:
+        say(f"Flags are left out: {as_text(str(error))}", "yellow", stderr=True)
+        return None
+
+
+def _print_notes(trace: Trace, findings: Sequence[Mapping[str, Any]] | None) -> None:
+    counts = Counter(step.step_type for step in trace.steps)
+    say("\nNotes", "bold")
+    say(
+        f"  Reasoning steps: {counts['reasoning']:,}. Tool calls: {counts['tool_call']:,}. Escalations: {counts['escalation']:,}."
+    )
+    for finding in findings or ():
+        say(f"  Step {finding['step_number']}: {finding['flag']}, {as_line(finding['detail'], _BRIEF_CHARS)}")
+    say("\nRecommendations", "bold")
+    if findings:
+        print_advice(findings)
+    else:
+        say("  None: flags were not checked." if findings is None else "  None: no flag was raised.")
 
 
 def print_header(trace: Trace) -> None:

@@ -1,0 +1,4 @@
+-- Findings are under the rule ''.
+CREATE TABLE IF NOT EXISTS seen (rule TEXT, key TEXT, PRIMARY KEY (rule, key)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS outbox (id TEXT PRIMARY KEY, body BLOB NOT NULL, alerts INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS last_round (one INTEGER PRIMARY KEY, state BLOB NOT NULL);

@@ -1,0 +1,217 @@
+-- Creating a view plans it, and every query would pay for that. So the view is made over a stand-in,
+-- and its rules are then put in as text, which is planned only when `flags` is read.
+CREATE MACRO flags_sql() AS $$
+SELECT '' AS session_id, 0::BIGINT AS step_number, '' AS flag, '' AS detail, '' AS cause, '' AS remedy,
+    '' AS agent_id, '' AS step_type, '' AS stage, NULL::TIMESTAMPTZ AS created_at
+$$;
+
+CREATE VIEW flags AS FROM query(flags_sql());
+
+-- Settings set these variables, and so can a stock client: SET VARIABLE loop_steps = 6.
+CREATE MACRO flag_limit(name) AS coalesce(getvariable(name), CASE name
+    WHEN 'loop_steps' THEN 4 WHEN 'tool_calls' THEN 10 WHEN 'similarity' THEN 0.8 WHEN 'shallow_chars' THEN 20
+    WHEN 'duration_factor' THEN 10 WHEN 'min_duration_s' THEN 1 WHEN 'low_confidence' THEN 0.7 WHEN 'idle_s' THEN 300
+END::DOUBLE);
+
+CREATE OR REPLACE MACRO flags_sql() AS $$
+WITH checked AS NOT MATERIALIZED (
+    FROM query_table(coalesce(getvariable('checked_steps'), 'steps'))
+), borderline AS (
+    FROM query('SELECT session_id, step_number FROM steps WHERE ' || coalesce(getvariable('borderline'), 'false'))
+), outline AS MATERIALIZED (
+    SELECT
+        session_id, step_number, agent_id, step_type, stage, created_at, tool_call_id, attested_by, intact,
+        unhex(hash) AS hash, unhex(prev_hash) AS prev_hash,
+        step_type = 'tool_call' AS is_call,
+        -- What a person says in a chat is recorded as an observation, but answers no call.
+        step_type = 'tool_result' OR (step_type = 'error' AND tool_call_id IS NOT NULL) OR (
+            step_type = 'observation' AND coalesce(metadata ->> '$.role', '') NOT IN ('user', 'system', 'developer')
+        ) AS is_answer,
+        CASE WHEN step_type IN ('tool_call', 'tool_result', 'observation', 'error')
+            THEN coalesce(name, metadata ->> '$.tool') END AS tool,
+        coalesce('id ' || tool_call_id, 'name ' || tool, '') AS pairing,
+        CASE WHEN step_type IN ('tool_call', 'tool_result') THEN input END AS arguments,
+        CASE WHEN step_type = 'tool_call' THEN metadata ->> '$.requested_input' END AS requested,
+        coalesce(
+            json_type(reasoning) = 'VARCHAR'
+            OR len(list_filter(json_keys(reasoning), lambda key: key NOT IN ('decision', 'confidence'))) > 0, false
+        ) AS gives_reasons
+    FROM checked
+),
+
+-- An answer closes the latest open call with its id, or else its tool's name. Answers that are left
+-- over, and have no id, then close any call that is left.
+by_key AS (
+    SELECT *, sum(CASE WHEN is_call THEN 1 ELSE -1 END)
+        OVER (PARTITION BY session_id, pairing ORDER BY step_number) AS balance
+    FROM (SELECT session_id, step_number, pairing, is_call, tool, tool_call_id FROM outline WHERE is_call OR is_answer)
+), left_by_key AS (
+    SELECT * EXCLUDE (balance) FROM by_key
+    WINDOW pair AS (PARTITION BY session_id, pairing ORDER BY step_number)
+    QUALIFY CASE WHEN is_call THEN balance <= min(balance) OVER (pair ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING)
+        ELSE balance < least(0, min(balance) OVER (pair ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)) END
+), by_order AS (
+    SELECT *, sum(CASE WHEN is_call THEN 1 WHEN tool_call_id IS NULL THEN -1 ELSE 0 END)
+        OVER (PARTITION BY session_id ORDER BY step_number) AS balance
+    FROM left_by_key
+), unpaired AS (
+    SELECT session_id, step_number, true AS unpaired FROM by_order
+    WINDOW turn AS (PARTITION BY session_id ORDER BY step_number)
+    QUALIFY CASE WHEN is_call THEN balance <= min(balance) OVER (turn ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING)
+        ELSE tool_call_id IS NOT NULL
+        OR balance < least(0, min(balance) OVER (turn ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)) END
+),
+
+walked AS MATERIALIZED (
+    SELECT
+        session_id, step_number, step_type, is_call, tool, attested_by, intact,
+        coalesce(unpaired, false) AS unpaired,
+        (is_call OR is_answer) AND unpaired IS NULL AS paired,
+        lag(step_type) OVER turn AS previous_type,
+        lag(step_number, 1, 0) OVER turn AS previous_number,
+        prev_hash IS NOT DISTINCT FROM lag(hash) OVER turn AS linked,
+        epoch_us(created_at) - epoch_us(lag(created_at) OVER turn) AS pause_us,
+        count(*) FILTER (step_type IN ('observation', 'tool_result')) OVER turn AS observations,
+        bool_or(gives_reasons OR step_type IN ('reasoning', 'planning', 'hypothesis', 'evaluation')) OVER turn AS reasoned
+    FROM outline LEFT JOIN unpaired USING (session_id, step_number)
+    WINDOW turn AS (PARTITION BY session_id ORDER BY step_number ROWS UNBOUNDED PRECEDING)
+), whole AS MATERIALIZED (
+    SELECT
+        session_id,
+        bool_or(step_type = 'escalation') AS escalated,
+        bool_or(step_type = 'session_end') AS ended,
+        epoch(now()) - epoch(max(created_at)) >= flag_limit('idle_s') AS idle
+    FROM outline GROUP BY session_id
+), runs AS (
+    SELECT *, max(CASE WHEN step_type IS DISTINCT FROM previous_type THEN step_number END)
+        OVER (PARTITION BY session_id ORDER BY step_number ROWS UNBOUNDED PRECEDING) AS run_start
+    FROM (SELECT session_id, step_number, step_type, previous_type, paired FROM walked)
+),
+
+thoughts AS MATERIALIZED (
+    SELECT
+        session_id, step_number, length(trim(coalesce(content, ''), E' \t\r\n')) AS chars,
+        list_distinct(list_transform(list_filter(string_split(
+            replace(replace(replace(replace(replace(replace(
+                lower(content), E'\n', ' '), '. ', ' '), ',', ' '), '!', ' '), '?', ' '), ':', ' ').rtrim('.'), ' '
+        ), lambda word: word <> ''), lambda word: hash(word))) AS words,
+        row_number() OVER (PARTITION BY session_id ORDER BY step_number) AS nth
+    FROM checked
+    WHERE step_type = 'reasoning' AND (metadata ->> '$.redacted') IS DISTINCT FROM 'true'
+), repeats AS (
+    -- The same words anywhere earlier, or nearly the same in one of the five thoughts before.
+    SELECT session_id, step_number, min(step_number) OVER (PARTITION BY session_id, len(words), list_sum(words)) AS earlier
+    FROM thoughts WHERE len(words) > 0
+    QUALIFY earlier < step_number
+    UNION ALL
+    SELECT a.session_id, a.step_number, b.step_number
+    FROM (SELECT *, nth - unnest([1, 2, 3, 4, 5]) AS other FROM thoughts) a
+    JOIN thoughts b ON a.session_id = b.session_id AND a.other = b.nth
+    WHERE CASE WHEN least(len(a.words), len(b.words)) >= flag_limit('similarity') * greatest(len(a.words), len(b.words), 1)
+        THEN (len(a.words) + len(b.words)) >= (1 + flag_limit('similarity')) * list_unique(a.words || b.words) END
+),
+
+-- Measured against all of the agent's sessions, not only those being checked.
+durations AS (
+    SELECT session_id, duration_s, median(duration_s) OVER agent AS usual_s, count(*) OVER agent AS compared
+    FROM sessions WHERE step_count > 1
+    WINDOW agent AS (PARTITION BY agent_id)
+),
+
+-- Calls with one key that were made together form a burst, and a result may answer any of them.
+bursts AS MATERIALIZED (
+    SELECT *, count(*) FILTER (opens) OVER (PARTITION BY session_id, pairing ORDER BY step_number) AS burst
+    FROM (
+        SELECT session_id, step_number, pairing, is_call, tool, json(arguments) AS arguments,
+            is_call AND NOT lag(is_call, 1, false) OVER (PARTITION BY session_id, pairing ORDER BY step_number) AS opens
+        FROM outline
+        WHERE step_type IN ('tool_call', 'tool_result')
+            AND session_id IN (SELECT session_id FROM outline WHERE NOT is_call AND arguments IS NOT NULL)
+    )
+), asked AS (
+    FROM bursts WHERE is_call AND arguments IS NOT NULL
+), ran_otherwise AS (
+    FROM bursts ran ANTI JOIN asked USING (session_id, pairing, burst, arguments)
+    WHERE NOT is_call AND arguments IS NOT NULL
+),
+
+found (session_id, step_number, flag, detail) AS (
+    SELECT session_id, run_start + flag_limit('loop_steps')::BIGINT - 1, 'LOOP_DETECTED',
+        concat(count(*), ' ', any_value(step_type), ' steps in a row, from step ', run_start)
+    FROM runs WHERE step_type IS NOT NULL GROUP BY session_id, run_start
+    HAVING count(*) >= flag_limit('loop_steps') AND NOT bool_and(paired)
+    UNION ALL
+    SELECT session_id, step_number, 'CIRCULAR_REASONING', concat('nearly the words of step ', min(earlier))
+    FROM repeats GROUP BY session_id, step_number
+    UNION ALL
+    SELECT session_id, list_sort(list(step_number))[flag_limit('tool_calls')::BIGINT], 'EXCESSIVE_TOOL_CALLS',
+        concat(count(*), ' calls with no observation between them, from step ', min(step_number))
+    FROM walked WHERE is_call GROUP BY session_id, observations
+    HAVING count(*) >= flag_limit('tool_calls') AND bool_or(unpaired)
+    UNION ALL
+    SELECT session_id, step_number, 'TOOL_WITHOUT_OBSERVATION',
+        concat(coalesce(tool, 'the call'), ' had no answer when the session ', if(ended, 'ended', 'went idle'))
+    FROM walked JOIN whole USING (session_id) WHERE is_call AND unpaired AND (ended OR idle)
+    UNION ALL
+    SELECT session_id, step_number, 'MISSING_OBSERVATION', concat('concluded straight after the call in step ', previous_number)
+    FROM walked WHERE step_type = 'conclusion' AND previous_type = 'tool_call'
+    UNION ALL
+    SELECT session_id, step_number, 'NO_REASONING_BEFORE_CONCLUSION', 'no step so far gives a reason'
+    FROM walked WHERE step_type = 'conclusion' AND NOT coalesce(reasoned, false)
+    UNION ALL
+    SELECT session_id, step_number, 'SHALLOW_REASONING', concat(chars, ' characters of reasoning')
+    FROM thoughts JOIN outline USING (session_id, step_number)
+    WHERE chars < flag_limit('shallow_chars') AND NOT gives_reasons
+    UNION ALL
+    SELECT session_id, arg_max(step_number, (pause_us, -step_number)) FILTER (pause_us IS NOT NULL), 'ABNORMAL_DURATION',
+        concat('took ', round(duration_s, 1), ' s, where ', round(usual_s, 3), ' s is usual; the longest pause ends here')
+    FROM durations JOIN walked USING (session_id)
+    WHERE compared >= 3 AND usual_s > 0
+        AND duration_s >= greatest(usual_s * flag_limit('duration_factor'), flag_limit('min_duration_s'))
+    GROUP BY session_id, duration_s, usual_s
+    UNION ALL
+    SELECT session_id, step_number, 'MISSING_ESCALATION',
+        concat(if(unsure, 'confidence ' || said, concat('step ', borderline_at, ' is borderline')), ', and no escalation')
+    FROM (
+        SELECT session_id, step_number,
+            coalesce(confidence, metadata ->> '$.confidence', if(content_is_json, content, NULL) ->> '$.confidence') AS said,
+            try_cast(rtrim(said, '% ') AS DOUBLE) AS number,
+            if(number > 1 OR contains(said, '%'), number / 100, number) < flag_limit('low_confidence')
+            OR regexp_full_match(said, '(?i)\s*((very[ _-]?)?low|uncertain|unsure|none)\s*') AS unsure
+        FROM checked WHERE step_type = 'conclusion'
+    )
+    JOIN whole USING (session_id)
+    LEFT JOIN (SELECT session_id, min(step_number) AS borderline_at FROM borderline GROUP BY ALL) USING (session_id)
+    WHERE NOT escalated AND (unsure OR borderline_at <= step_number)
+    UNION ALL
+    SELECT session_id, ran.step_number, 'ARGUMENTS_CHANGED', concat(
+        'step ', max(asked.step_number), ' asked for ', "left"(arg_max(asked.arguments, asked.step_number), 200),
+        ', and ', coalesce(ran.tool, 'the tool'), ' ran with ', "left"(ran.arguments, 200)
+    )
+    FROM ran_otherwise ran JOIN asked USING (session_id, pairing, burst)
+    GROUP BY session_id, ran.step_number, ran.tool, ran.arguments
+    -- The order of keys means nothing. json_contains overlooks the order in lists too, which does.
+    HAVING NOT bool_or(
+        json_contains(ran.arguments, asked.arguments) AND json_contains(asked.arguments, ran.arguments)
+        AND list_sort(regexp_extract_all(ran.arguments, '\[[^\[\]{}]*\]'))
+            = list_sort(regexp_extract_all(asked.arguments, '\[[^\[\]{}]*\]'))
+    )
+    UNION ALL
+    -- A call that came from a trace holds both in one step.
+    SELECT session_id, step_number, 'ARGUMENTS_CHANGED',
+        concat('asked for ', "left"(requested, 200), ', and ', coalesce(tool, 'the tool'), ' ran with ', "left"(arguments, 200))
+    FROM outline WHERE requested IS NOT NULL
+    UNION ALL
+    SELECT session_id, step_number, 'UNATTRIBUTED_APPROVAL',
+        coalesce('written by ' || attested_by || ', not as an approver', 'nothing attests to who decided')
+    FROM walked WHERE step_type = 'human_decision' AND NOT coalesce(starts_with(attested_by, 'approver:'), false)
+    UNION ALL
+    -- A reader may be shown only some of a session's steps, so a gap is not a break here.
+    SELECT session_id, min(step_number), 'CHAIN_BROKEN',
+        arg_min(if(intact, 'it does not follow the step before it', 'its content was altered'), step_number)
+    FROM walked WHERE NOT intact OR previous_number = step_number OR (previous_number = step_number - 1 AND NOT linked)
+    GROUP BY session_id
+)
+SELECT session_id, step_number, flag, detail, cause, remedy, agent_id, step_type, stage, created_at
+FROM found JOIN query(flag_advice_sql()) USING (flag) JOIN outline USING (session_id, step_number)
+$$;
