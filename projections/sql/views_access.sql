@@ -1,0 +1,25 @@
+-- The latest value of each fact. Within a partition, arrival order holds even if its clock went back.
+CREATE VIEW subject_facts AS
+WITH asserting AS (
+    SELECT subject_id, facts, classification, session_id, step_id, audit_id, received_at, partition, entry_index,
+        max(received_at) OVER (PARTITION BY subject_id, partition ORDER BY entry_index) AS arrived_at
+    FROM steps
+    WHERE subject_id IS NOT NULL AND facts IS NOT NULL
+)
+SELECT subject_id, fact.key, fact.value, classification, session_id, step_id, audit_id, received_at
+FROM asserting, json_each(facts) AS fact
+QUALIFY row_number() OVER (
+    PARTITION BY subject_id, fact.key ORDER BY arrived_at DESC, partition DESC, entry_index DESC
+) = 1;
+
+-- Anyone who can publish can add a row here, but can't have it attested.
+CREATE VIEW access_log AS
+SELECT
+    received_at, agent_id AS actor, step_type AS event, name AS action, purpose,
+    metadata ->> '$.target' AS target,
+    try_cast(metadata -> '$.subjects' AS VARCHAR[]) AS subjects,
+    try_cast(metadata -> '$.grants' AS VARCHAR[]) AS grants,
+    error AS code, content AS detail, attested_by IS NOT DISTINCT FROM 'stepseal:access' AS attested,
+    session_id, step_number
+FROM entries
+WHERE kind = 'step' AND starts_with(session_id, 'stepseal:access:');

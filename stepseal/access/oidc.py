@@ -1,0 +1,105 @@
+"""Bearer tokens from an OpenID Connect issuer."""
+
+import threading
+import time
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+import jwt
+
+from stepseal.access.errors import Unauthenticated
+from stepseal.access.identity import ROLES, Identity, check_name
+from stepseal.core.errors import ConfigurationError, InvalidInput, LogUnavailable
+
+# No HMAC: its key would be the issuer's public one.
+_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
+_LEEWAY_S = 30
+_TIMEOUT_S = 5
+_KEYS_FRESH_S = 300
+_KEYS_USABLE_S = 3600  # While the issuer can't be reached.
+_MIN_FETCH_INTERVAL_S = 5  # Made-up key ids must not turn into a flood at the issuer.
+
+
+class Issuer:
+    def __init__(self, url: str, audience: str | None, name_claim: str, roles_claim: str) -> None:
+        if not audience:
+            raise ConfigurationError("an OIDC issuer needs an audience too: set STEPSEAL_OIDC_AUDIENCE")
+        _require_tls(url)
+        self._url, self._audience, self._name_claim, self._roles_claim = url, audience, name_claim, roles_claim
+        self._fetching = threading.Lock()
+        self._keys: list[dict[str, Any]] = []
+        self._fetched_at = self._tried_at = float("-inf")
+        self._failure = ""
+
+    def identify(self, token: str) -> Identity:
+        try:
+            header = jwt.get_unverified_header(token)
+            if header.get("alg") not in _ALGORITHMS:
+                raise Unauthenticated("the token is not signed with a public-key algorithm")
+            claims = jwt.decode(
+                token,
+                jwt.PyJWK(self._key(header.get("kid"), header["alg"]), header["alg"]),
+                algorithms=_ALGORITHMS,
+                issuer=self._url,
+                audience=self._audience,
+                leeway=_LEEWAY_S,
+                options={"require": ["exp", "iss", "aud"]},
+            )
+        except (jwt.PyJWTError, ValueError, RecursionError) as error:
+            raise Unauthenticated(f"the token is not valid: {error}") from None
+        if self._name_claim == "email" and claims.get("email_verified") is False:
+            raise Unauthenticated("the token's email address is not verified")
+        try:
+            name = check_name(_claim(claims, self._name_claim))
+        except InvalidInput as error:
+            raise Unauthenticated(f"the token's claim {self._name_claim!r} is no usable name: {error}") from None
+        roles = _claim(claims, self._roles_claim)
+        roles = roles.split() if isinstance(roles, str) else roles if isinstance(roles, list) else []
+        return Identity(name, tuple(role for role in ROLES if role in roles), authenticated=True)
+
+    def _key(self, key_id: str | None, algorithm: str) -> dict[str, Any]:
+        def find() -> list[dict[str, Any]]:
+            named = (key for key in self._keys if key_id is None or key.get("kid") == key_id)
+            return [key for key in named if key.get("use", "sig") == "sig" and key.get("alg", algorithm) == algorithm]
+
+        if not find() or time.monotonic() - self._fetched_at > _KEYS_FRESH_S:
+            self._refresh()
+        found = find()
+        if time.monotonic() - self._fetched_at > _KEYS_USABLE_S or (self._failure and not found):
+            raise LogUnavailable(f"can't get the keys of the OIDC issuer {self._url}: {self._failure}")
+        if len(found) != 1:
+            raise Unauthenticated("the token is not signed by a current key of the issuer")
+        return found[0]
+
+    def _refresh(self) -> None:
+        with self._fetching:
+            if time.monotonic() - self._tried_at < _MIN_FETCH_INTERVAL_S:
+                return
+            try:
+                discovered = _get(f"{self._url.rstrip('/')}/.well-known/openid-configuration")
+                if discovered["issuer"] != self._url:
+                    raise ValueError(f"it calls itself {discovered['issuer']!r}")
+                self._keys = [dict(key) for key in _get(discovered["jwks_uri"])["keys"]]
+                self._fetched_at, self._failure = time.monotonic(), ""
+            except (httpx.HTTPError, ConfigurationError, ValueError, KeyError, TypeError) as error:
+                self._failure = f"{type(error).__name__}: {error}"
+            self._tried_at = time.monotonic()
+
+
+def _claim(claims: Any, path: str) -> Any:
+    """A claim's own name may hold dots, as URLs do; otherwise they reach into objects."""
+    for name in [path] if path in claims else path.split("."):
+        claims = claims.get(name) if isinstance(claims, dict) else None
+    return claims
+
+
+def _require_tls(url: str) -> None:
+    parts = urlsplit(url)
+    if parts.scheme != "https" and not (parts.scheme == "http" and parts.hostname in ("localhost", "127.0.0.1", "::1")):
+        raise ConfigurationError(f"an OIDC issuer's address must start with https://, unless on loopback: {url}")
+
+
+def _get(url: str) -> Any:
+    _require_tls(url)
+    return httpx.get(url, timeout=_TIMEOUT_S).raise_for_status().json()

@@ -1,0 +1,75 @@
+"""The HTTP service: routes over one `Ledger`."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from stepseal.core.errors import ConfigurationError, StepsealError
+from stepseal.core.step import PublishedStep
+from stepseal.ledger import Ledger
+from stepseal.ledger.intake import Intake
+from stepseal.ledger.sandbox import Sandbox, SqlLimits
+from stepseal.server import governing, reading, traces, writing
+from stepseal.server.guard import GuardedRoute
+from stepseal.server.limits import REQUESTS_PER_S, RateLimit
+from stepseal.server.responses import error_response, respond
+
+
+def create_app(
+    ledger: Ledger,
+    *,
+    requests_per_s: float = REQUESTS_PER_S,
+    sql_limits: SqlLimits | None = None,
+    trace_timeout_s: float = 120,
+) -> FastAPI:
+    """The caller closes the ledger. Raises at once if the attestation key is missing or OIDC is set up wrongly."""
+    ledger._gate.require_signer()
+    if not ledger._gate.issuer and ledger._backend.settings.oidc_audience:
+        raise ConfigurationError("an OIDC audience needs an issuer too: set STEPSEAL_OIDC_ISSUER")
+
+    @asynccontextmanager
+    async def running(app: FastAPI) -> AsyncIterator[None]:
+        with (
+            closing(Sandbox(ledger, sql_limits or SqlLimits())) as app.state.sandbox,
+            closing(Intake(ledger, trace_timeout_s)) as app.state.intake,
+        ):
+            yield
+
+    app = FastAPI(
+        title="stepseal",
+        summary="A tamper-evident ledger of what AI agents saw, thought, called and decided.",
+        version=version("stepseal"),
+        lifespan=running,
+        openapi_url=None,  # Served below, behind a token. FastAPI's own pages would load from a CDN.
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers=dict.fromkeys((StepsealError, RequestValidationError, HTTPException), error_response),
+    )
+    app.state.ledger, app.state.rate_limit = ledger, RateLimit(requests_per_s)
+
+    @app.get("/health", tags=["Operate"])
+    async def health() -> dict[str, str]:
+        """Says that the server is up, and nothing of the log. The one route that needs no token."""
+        return {"status": "ok"}
+
+    described = APIRouter(route_class=GuardedRoute, include_in_schema=False)
+
+    @described.get("/openapi.json")
+    def openapi() -> Response:
+        return respond(_with_step_schema(app.openapi()))
+
+    for router in (writing.router, traces.router, reading.router, governing.approvals, governing.admin, described):
+        app.include_router(router)
+    return app
+
+
+def _with_step_schema(document: dict[str, Any]) -> dict[str, Any]:
+    """Steps are parsed by hand, to keep their bytes, so FastAPI doesn't know their shape."""
+    step = PublishedStep.model_json_schema(ref_template="#/components/schemas/{model}")
+    document["components"]["schemas"] |= step.pop("$defs", {}) | {"Step": step | {"additionalProperties": False}}
+    return document

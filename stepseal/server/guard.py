@@ -1,0 +1,101 @@
+"""Comes before every API route: who is calling, how often, and with how much."""
+
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Depends, Header, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.requests import ClientDisconnect
+
+from stepseal.access.errors import Unauthenticated
+from stepseal.core.errors import InvalidInput
+from stepseal.ledger.actor import Actor
+from stepseal.server.limits import MAX_BODY_BYTES, TooLarge
+from stepseal.server.schemas import Error
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.+)"  # An id may hold a slash or a line break.
+
+
+register_url_convertor("text", _AnyText())
+
+
+def admit(request: Request) -> Actor:
+    """Raises unless the request has a valid token, and its caller is within the rate limit."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not token:
+        raise Unauthenticated("send the header `Authorization: Bearer TOKEN`; `stepseal keys create` makes a token")
+    purpose = unquote(request.headers.get("stepseal-purpose", "").encode("latin-1")) or None
+    actor: Actor = request.app.state.ledger.authenticate(token, purpose=purpose)
+    request.app.state.rate_limit.take(actor.name)
+    return actor
+
+
+async def read_body(request: Request, limit_bytes: int) -> bytes:
+    too_large = TooLarge(f"this request's body may be at most {limit_bytes >> 20} MiB")
+    if int(request.headers.get("content-length") or 0) > limit_bytes:
+        raise too_large
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit_bytes:
+                raise too_large
+    except ClientDisconnect:
+        raise InvalidInput("the request was cut short") from None
+    return b"".join(chunks)
+
+
+class GuardedRoute(APIRoute):
+    """FastAPI reads a body before it runs a dependency, so a stranger has to be turned away here."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            request.state.actor = await run_in_threadpool(admit, request)
+            if self.body_field is None:
+                return await handle(request)
+            body = await read_body(request, MAX_BODY_BYTES)
+
+            async def receive() -> dict[str, Any]:
+                return {"type": "http.request", "body": body}
+
+            # A body is always JSON, whatever type `curl -d` gives it.
+            headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]
+            request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
+            return await handle(Request(request.scope, receive))
+
+        return guarded
+
+
+async def _documented(
+    _token: Annotated[Any, Depends(HTTPBearer(auto_error=False, description="An API key or an OIDC token."))],
+    _purpose: Annotated[
+        str | None, Header(alias="Stepseal-Purpose", description="As a grant names it; percent-encoded.")
+    ] = None,
+) -> None:
+    """`admit` reads these; this puts them in the OpenAPI document."""
+
+
+async def _actor(request: Request) -> Actor:
+    actor: Actor = request.state.actor
+    return actor
+
+
+Caller = Annotated[Actor, Depends(_actor)]
+
+
+def guarded_router(tag: str, route_class: type[APIRoute] = GuardedRoute) -> APIRouter:
+    errors: dict[int | str, dict[str, Any]] = {
+        "4XX": {"model": Error, "description": "Refused; `code` says why."},
+        "5XX": {"model": Error, "description": "503 means that the log can't be reached: try again."},
+    }
+    return APIRouter(
+        prefix="/v1", tags=[tag], route_class=route_class, dependencies=[Depends(_documented)], responses=errors
+    )

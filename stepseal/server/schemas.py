@@ -1,0 +1,155 @@
+"""The shapes of requests and responses, for validation and for the OpenAPI document."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+
+from stepseal.access.decisions import Verdict
+from stepseal.access.identity import Role
+from stepseal.access.policy import Classification, Operation
+from stepseal.core.step import Id
+from stepseal.server.limits import MAX_PAGE_ROWS
+
+Offset = Annotated[int, Field(ge=0, le=2**53)]
+_Reason = Annotated[str, Field(max_length=10_000)]
+_Names = Annotated[list[str], Field(max_length=100)]
+
+
+class _Input(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # A misspelt filter or expiry must not be ignored.
+
+
+class Paging(_Input):
+    limit: int = Field(default=100, ge=1, le=MAX_PAGE_ROWS)
+    offset: Offset = 0
+
+
+class Filters(_Input):
+    agent: _Names = []
+    session: _Names = []
+    step_type: _Names = []
+    stage: _Names = []
+    outcome: _Names = []
+    since: str | None = Field(default=None, description="7d, 24h, a date or a time.")
+    until: str | None = None
+
+    def filters(self) -> dict[str, Any]:
+        return {name: value for name in Filters.model_fields if (value := getattr(self, name))}
+
+
+class Listing(Filters, Paging):
+    pass
+
+
+class SessionListing(Listing):
+    sort: Literal["recent", "steps", "duration"] = "recent"
+
+
+class Search(Listing):
+    q: str = Field(min_length=1, max_length=2000, description='Words and "quoted phrases".')
+    semantic: bool = False
+
+
+class Export(Filters):
+    format: Literal["jsonl", "csv", "parquet"] = "jsonl"
+
+
+class ApprovalListing(Paging):
+    status: Literal["pending", "decided", "all"] = "pending"
+
+
+class GrantListing(Paging):
+    subject_id: str | None = None
+    grantee: str | None = None
+
+
+class AccessListing(Paging):
+    subject_id: str | None = None
+
+
+class Query(_Input):
+    sql: str = Field(max_length=100_000, examples=["select count(*) as steps from steps"])
+    parameters: list[Any] | dict[str, Any] | None = None
+
+
+class NewDecision(_Input):
+    decision: Verdict
+    reason: _Reason | None = Field(default=None, description="Required to override or reject.")
+    value: Any = Field(default=None, description="What an override puts in place of the recommendation.")
+
+
+class NewKey(_Input):
+    name: Id
+    roles: list[Role] = Field(min_length=1)
+
+
+class NewGrant(_Input):
+    subject_id: Id
+    grantee: Id
+    operations: list[Operation] = Field(min_length=1)
+    purpose: Id
+    max_classification: Classification = "internal"
+    starts_at: AwareDatetime | None = None
+    expires_at: AwareDatetime | None = None
+    grant_id: Id | None = None
+
+
+class Reclassification(_Input):
+    classification: Classification
+    reason: _Reason | None = None
+
+
+class Error(BaseModel):
+    code: str = Field(examples=["consent_required"])
+    message: str
+
+
+class Receipt(BaseModel):
+    audit_id: str
+    outcome: Literal["sealed", "duplicate", "conflict", "rejected", "accepted"] = Field(
+        description="`accepted` is durable, and not yet known to be sealed."
+    )
+    reason: str | None
+
+
+class Page(BaseModel):
+    items: list[dict[str, Any]]
+    next_offset: int | None = Field(description="Null on the last page.")
+
+
+class Session(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    session_id: str
+    chain_valid: bool
+    problem: str | None
+    step_count: int
+    steps: list[dict[str, Any]]
+    next_offset: int | None
+
+
+class Checkpoints(BaseModel):
+    checkpoints: list[str] = Field(description="A signed note for each partition.")
+    key: str
+    checkpoint_key: str
+
+
+class State(BaseModel):
+    subject_id: str
+    facts: dict[str, Any]
+    audit_ids: dict[str, str]
+
+
+class Result(BaseModel):
+    columns: list[str]
+    rows: list[dict[str, Any]]
+    truncated: bool
+
+
+class Approval(BaseModel):
+    status: Literal["pending", "decided"]
+    decision: dict[str, Any] | None
+
+
+class Token(BaseModel):
+    token: str = Field(description="Shown only this once.")
