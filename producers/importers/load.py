@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from stepseal.core.errors import InvalidInput
+from stepseal.core.errors import InvalidInput, StepsealError
 from stepseal.producers.importers.formats import Findings, Found, Options, file_steps
 from stepseal.producers.importers.record import Problem
 from stepseal.producers.importers.source import read_records
@@ -66,6 +66,7 @@ class _Load:
     def __init__(self, ledger: "Importing | None", wait: bool, report: ImportReport) -> None:
         self._ledger, self._wait, self.report = ledger, wait, report
         self._sessions: set[str] = set()
+        self._may_read = True
 
     def batches(self, found: Iterable[Found | Problem]) -> Iterator[list[Found]]:
         batch: list[Found] = []
@@ -141,6 +142,13 @@ class _Load:
         return [each for each in batch if each.exported_hash not in sealed]
 
     def _column(self, sql: str, *parameters: object) -> list[str]:
-        """Reading waits for a worker, so an import that doesn't wait learns nothing from the ledger."""
-        rows = self._ledger.query(sql, parameters) if self._ledger and self._wait else []
+        """Nothing, where the import doesn't wait for a worker or a server lets it write but not read."""
+        if not (self._ledger and self._wait and self._may_read):
+            return []
+        try:
+            rows = self._ledger.query(sql, parameters)
+        except StepsealError as error:
+            if error.exit_code != InvalidInput.exit_code:
+                raise
+            self._may_read, rows = False, []
         return [value for row in rows for value in row.values()]

@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from stepseal.producers.importers.messages import Draft, conclude, message_steps
 from stepseal.producers.importers.record import embedded_json, label, lookup
-from stepseal.producers.otlp.spans import Span
+from stepseal.producers.otlp.spans import LABELS, Span
 
 SESSION = ("gen_ai.conversation.id", "session.id", "gcp.vertex.agent.session_id")
 MODEL = ("gen_ai.response.model", "llm.model_name", "gen_ai.request.model", "embedding.model_name")
@@ -55,6 +57,17 @@ def first(attributes: dict[str, Any], names: tuple[str, ...]) -> Any:
 def agent_name(span: Span) -> str | None:
     named = label(first(span.attributes, ("gen_ai.agent.name", "agent.name", "gen_ai.agent.id")))
     return named or (span.name if span.kind == "agent" else None)
+
+
+def labels(attributes: dict[str, Any]) -> dict[str, str]:
+    """The fields of a step that consent depends on."""
+    return {name: str(value) for name in LABELS if (value := attributes.get(f"stepseal.{name}")) not in (None, "")}
+
+
+def labels_only(span: Span) -> Span:
+    """A span that tells nothing, but still labels the others of its trace."""
+    kept = {f"stepseal.{name}": value for name, value in labels(span.attributes).items()}
+    return replace(span, name="span", kind="other", attributes=kept, events=[], error=None)
 
 
 def tokens(span: Span) -> dict[str, int]:

@@ -47,9 +47,11 @@ def trace_steps(
             has_tokens=bool(conventions.tokens(span)),
             has_messages=any(said.get(key, ())),
             error=span.error and mark(span.error),
+            labels=conventions.labels(span.attributes),
         )
     placed = places(memory.nodes, set(new))
     any_session = next((node.session for node in memory.nodes.values() if node.session), None)
+    any_labels = next((node.labels for node in memory.nodes.values() if "subject_id" in node.labels), {})
     is_agent_trace = any(node.kind != "other" for node in memory.nodes.values())
     has_model_messages = any(node.kind == "model" and node.has_messages for node in memory.nodes.values())
 
@@ -60,6 +62,9 @@ def trace_steps(
         in_resource = _short_id(first(span.resource, conventions.SESSION))
         place.session = place.session or any_session or in_resource or span.trace_id
         place.agent = place.agent or _short_id(first(span.resource, ("gen_ai.agent.name", "service.name")))
+        # A model's prompt shows what a tool beside it returned, so one subject's span labels the whole trace.
+        in_trace = {} if "subject_id" in place.labels else any_labels
+        place.labels = conventions.labels(span.resource) | in_trace | place.labels
         if span.kind == "chain":  # Chains are a framework's plumbing, unless they are all that there is.
             place.tells_messages &= not has_model_messages
         if span.kind == "other":
@@ -228,6 +233,7 @@ class _Release:
             self._of(place).count(step_marks)
         step["metadata"] |= {"trace_id": span.trace_id, "span_id": span.span_id}
         step |= {
+            **place.labels,
             "session_id": place.session,
             "agent_id": place.agent or "unknown_service",
             "created_at": from_micros(time_ns // 1000).isoformat() if time_ns else None,

@@ -16,6 +16,7 @@ from stepseal.producers.importers.times import read_time
 
 Kind = Literal["model", "tool", "retrieval", "embedding", "evaluation", "agent", "chain", "other"]
 
+LABELS = ("subject_id", "purpose", "classification")
 _ENVELOPES = ("resourceSpans", "resource_spans", "batches")
 _HEX = re.compile(r"(?:0x)?([0-9a-f]+)")
 _KIND_ATTRIBUTES = (
@@ -87,9 +88,10 @@ def _unwrap(document: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str
 
 
 def _resource(holder: dict[str, Any]) -> dict[str, Any]:
-    """Only what names the session or the agent: a copy goes with every span."""
+    """Only what goes into steps: a copy goes with every span."""
     attributes = _attributes(lookup(holder, "resource.attributes"))
-    wanted = ("service.name", "session.id", "gen_ai.conversation.id", "gen_ai.agent.name")
+    wanted = ["service.name", "session.id", "gen_ai.conversation.id", "gen_ai.agent.name"]
+    wanted += [f"stepseal.{name}" for name in LABELS]
     return {name: text[:1024] for name in wanted if (text := label(attributes.get(name)))}
 
 

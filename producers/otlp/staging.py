@@ -161,7 +161,7 @@ class Staging:
         trace_id = spans[0].trace_id
         memory = self._remembered(writer, trace_id, TraceMemory)
         steps = trace_steps(spans, memory, history, self._recall)
-        if not any(node.kind != "other" or node.session for node in memory.nodes.values()):
+        if not any(node.kind != "other" or node.session or node.labels for node in memory.nodes.values()):
             memory.nodes.clear()  # Ordinary traffic: only whether its root has come is worth keeping.
         states = [(writer, TraceMemory.__name__, trace_id, dumps(memory))]
         for session_id, each in histories.items():

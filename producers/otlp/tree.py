@@ -17,11 +17,13 @@ class Node(msgspec.Struct, array_like=True):
     has_tokens: bool
     has_messages: bool
     error: str | None
+    labels: dict[str, str] = {}
 
 
 class Place(msgspec.Struct):
     session: str | None
     agent: str | None
+    labels: dict[str, str]
     counts_tokens: bool
     tells_messages: bool
     tells_error: bool
@@ -55,6 +57,7 @@ def places(nodes: dict[str, Node], new: set[str]) -> dict[str, Place]:
         found[span_id] = Place(
             session=node.session or (parent.session if parent else None),
             agent=node.agent or (parent.agent if parent else None),
+            labels=(parent.labels if parent else {}) | node.labels,
             counts_tokens="tokens" in tells,
             tells_messages="messages" in tells,
             tells_error=node.error is not None and node.error != errors.get(span_id),

@@ -14,9 +14,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceResponse,
 )
 
-from stepseal.core.errors import InvalidInput, LogUnavailable
+from stepseal.core.errors import InvalidInput
 from stepseal.producers.otlp.spans import Span, read_spans
-from stepseal.producers.otlp.staging import Staging
 
 MAX_BODY_BYTES = 32 * 2**20
 _PROTOBUF = "application/x-protobuf"
@@ -31,23 +30,11 @@ class Reply(NamedTuple):
 
 
 class _Refused(InvalidInput):
+    """With a status other than 400."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
-
-
-def receive(
-    staging: Staging, body: bytes, content_type: str | None, content_encoding: str | None, writer: str = ""
-) -> Reply:
-    """Answer an export. 200 means that its spans are on disk, but for those that the reply rejects."""
-    try:
-        spans, rejected = decode_request(body, content_type, content_encoding)
-        staging.add(spans, writer)
-    except InvalidInput as error:
-        return refusal(error.status if isinstance(error, _Refused) else 400, str(error), content_type)
-    except LogUnavailable as error:
-        return refusal(503, str(error), content_type)
-    return success(rejected, content_type)
 
 
 def decode_request(

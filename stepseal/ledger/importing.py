@@ -30,11 +30,12 @@ class Importing(Reading, Writing):
 
         Bad lines are left out and listed in the report's `problems`. docs/importing.md explains the options.
         """
+        from stepseal.ledger.backend import Backend
         from stepseal.producers.importers.formats import Options
         from stepseal.producers.importers.load import import_file
 
         options = Options.read(agent_id, map, timezone, date_order, encoding)
         report = import_file(self, os.fspath(path), options, wait=wait, progress=progress)
-        if wait and report.sealed and self._open_backend:
+        if wait and report.sealed and isinstance(self._backend, Backend):  # A server keeps its own projection.
             self._backend.snapshots()  # Stock DuckDB clients can't catch up by themselves.
         return report

@@ -5,7 +5,8 @@ from pathlib import Path
 import duckdb
 import pytest
 
-from stepseal import InvalidInput
+from stepseal import InvalidInput, Ledger
+from tests.server.running import running
 from tests.sites import step
 
 SAMPLES = Path(__file__).parents[1] / "producers" / "importers" / "samples"
@@ -154,6 +155,15 @@ def test_stock_duckdb_sees_the_rows_as_soon_as_the_import_returns(ledger, site):
         assert db.sql("SELECT outcome FROM sessions ORDER BY 1").fetchall() == [("failure",), ("success",)]
 
 
+def test_a_writer_imports_through_a_server_without_being_able_to_read(embedded, tmp_path):
+    embedded.import_file(SAMPLES / "runs.json")
+    embedded.export(tmp_path / "export.csv")
+    with Ledger.open(tmp_path / "other") as other, running(other) as server, server.open("writer") as remote:
+        reports = [remote.import_file(tmp_path / "export.csv") for _ in range(2)]
+        assert [(report.sealed, report.duplicate) for report in reports] == [(8, 0), (0, 8)]
+        assert one_row(other, "SELECT DISTINCT attested_by FROM steps") == ("writer",)
+
+
 @pytest.mark.kafka
 def test_an_import_that_does_not_wait_needs_no_worker(kafka_site):
     ledger = kafka_site.open()
@@ -170,3 +180,38 @@ def test_a_bad_option_is_refused_before_anything_is_written(embedded, option):
     with pytest.raises(InvalidInput):
         embedded.import_file(SAMPLES / "refunds.csv", **option)
     assert embedded.query("SELECT * FROM steps") == []
+
+
+AWKWARD = [
+    "=1+1",
+    "'quoted",
+    "",
+    " padded ",
+    'a\r\nb,"c";\td',
+    "null",
+    '{"looks": "like JSON"}',
+    "会话\0",
+    "```",
+    None,
+    -5,
+]
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv", "parquet"])
+def test_an_export_adds_nothing_to_its_own_ledger_and_gives_a_new_one_the_same_steps(embedded, tmp_path, format):
+    embedded.import_file(SAMPLES / "runs.json")
+    embedded.log_steps(step("-odd", content, metadata={"n": 2**70}) for content in [*AWKWARD, {"a": [1.0, None]}])
+    full = {"input": "=text", "output": [], "reasoning": "why", "error": "@no", "stage": "+1", "context": {"x": 0.1}}
+    embedded.log_step(**step("007", step_type="Custom", subject_id="p", created_at="0001-01-02T00:00Z", **full))
+    path = tmp_path / f"export.{format}"
+    count = embedded.export(path)
+
+    again = embedded.import_file(path)
+    assert (again.duplicate, again.sealed, again.problems) == (count, 0, [])
+    assert embedded.query("SELECT * FROM rejected") == []
+
+    kept = "SELECT * EXCLUDE (hash, prev_hash, received_at, entry_index) FROM steps ORDER BY session_id, step_number"
+    with Ledger.open(tmp_path / "other") as other:
+        assert [other.import_file(path).sealed for _ in range(2)] == [count, 0] and count == 21
+        assert other.query(kept) == embedded.query(kept)
+        assert other.query("SELECT * FROM rejected") == []

@@ -38,6 +38,13 @@ def test_a_turn_is_recorded_once_in_start_order_in_its_roots_session():
     assert {(step["session_id"], step["agent_id"]) for step in steps} == {("chat-1", "helper")}
 
 
+@pytest.mark.parametrize(
+    "spans", [[agent(stepseal__subject_id=7), *TURN], [agent(), TURN[0], tool(3, stepseal__subject_id=7), TURN[2]]]
+)
+def test_a_subject_named_on_one_span_labels_every_step_of_its_trace(spans):
+    assert [step.get("subject_id") for step in steps_of(spans)] == ["7"] * len(CONTENTS)
+
+
 def test_without_a_conversation_id_the_trace_is_the_session():
     assert {step["session_id"] for step in steps_of(TURN)} == {f"{1:032x}"}
 
