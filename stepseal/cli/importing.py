@@ -34,7 +34,7 @@ def register(app: typer.Typer) -> None:
 
 
 def import_files(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="May be gzipped; - is standard input.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help="May be gzipped; - is standard input.")],
     sources: Annotated[
         list[str] | None,
         typer.Option("--map", metavar="FIELD=SOURCE", help="Where a step's field is, as in session_id=ticket."),
@@ -53,6 +53,7 @@ def import_files(
     """Record transcripts, traces and logs from files. Importing a file again adds nothing.
 
     Reads OpenAI and Anthropic messages, ATIF, OTLP, and logs in JSON, JSON Lines, CSV or Parquet.
+
     Bad lines are reported and left out, and the exit code is then 2.
     """
     from stepseal.producers.importers.events import parse_map
@@ -141,8 +142,7 @@ def mcp(
 ) -> None:
     """Serve the ledger to an MCP client, over standard input and output.
 
-    With STEPSEAL_TOKEN, the client has that token's roles and grants. Without, it may write, and read what
-    concerns no subject.
+    The client has the roles and grants of STEPSEAL_TOKEN. With no token, it may write and read as the actor "mcp".
     """
     if not find_spec("mcp"):
         raise ConfigurationError("the MCP server needs an extra: pip install 'stepseal[mcp]'")

@@ -6,6 +6,7 @@ import duckdb
 import pytest
 
 from stepseal import InvalidInput, Ledger
+from tests.producers.otlp.traces import says
 from tests.server.running import running
 from tests.sites import step
 
@@ -129,6 +130,16 @@ def test_a_trace_with_a_span_on_a_bad_line_waits_for_the_mended_file(embedded, t
     assert embedded.import_file(path).problems == []
     sessions = embedded.query("SELECT session_id, step_count FROM sessions ORDER BY 1")
     assert [tuple(row.values()) for row in sessions] == [(f"{2:032x}", 2), ("chat", 2)]
+
+
+def test_a_later_file_of_a_conversation_does_not_repeat_the_history_in_the_ledger(embedded, tmp_path):
+    messages = [says("user", "Where?"), says("assistant", "Here."), says("user", "Sure?"), says("assistant", "Yes.")]
+    for turn in (1, 2, 1, 2):
+        *given, answer = messages[: 2 * turn]
+        said = {"gen_ai.input.messages": given, "gen_ai.output.messages": [answer], "session.id": "chat"}
+        (tmp_path / "turn.json").write_text(span_line(turn, 1, None, **said))
+        assert embedded.import_file(tmp_path / "turn.json").problems == []
+    assert contents(embedded, "chat") == ["Where?", "Here.", "Sure?", "Yes."]
 
 
 def test_the_same_log_as_csv_and_as_json_lines_is_recorded_once(embedded):
