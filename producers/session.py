@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import ContextVar
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 from stepseal.core.step import StepType
+from stepseal.core.values import jsonable
+from stepseal.producers.requested import Request, Requested
 
 if TYPE_CHECKING:
+    from stepseal.producers.outgoing import Outgoing
     from stepseal.producers.receipt import Receipt
 
 P = ParamSpec("P")
@@ -17,6 +23,28 @@ T = TypeVar("T")
 
 # A stack, innermost last. Each thread and task has its own, even when they share one Session.
 _open: ContextVar[tuple[Session, ...]] = ContextVar("stepseal_sessions", default=())
+_diversion: ContextVar[Diversion | None] = ContextVar("stepseal_diversion", default=None)
+_requested: WeakKeyDictionary[object, Requested] = WeakKeyDictionary()  # By where the steps go.
+_entered: list[Session] = []  # In any thread.
+
+current_diversion = _diversion.get
+
+
+class Diversion(Protocol):
+    """Takes the steps that would have gone to the ledger: a re-run, a fork or a branch."""
+
+    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
+
+
+@contextmanager
+def diverted(diversion: Diversion | None) -> Iterator[None]:
+    """For this thread or task, and the tasks that it starts."""
+    before = _diversion.get()
+    _diversion.set(diversion)
+    try:
+        yield
+    finally:
+        _diversion.set(before)
 
 
 async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -30,6 +58,10 @@ def current_session() -> Session | None:
     return sessions[-1] if sessions else None
 
 
+def any_session_open() -> bool:
+    return bool(_entered)
+
+
 class Session:
     """Use with `with` or `async with`. An exception that leaves the block is logged as an error step.
 
@@ -41,9 +73,32 @@ class Session:
         self.agent_id = agent_id
         self._log_step = log_step
         self._defaults = {"session_id": session_id, "agent_id": agent_id, **defaults}
+        # A session made in a re-run stays in it, even in a thread that the block does not reach.
+        self._diversion = current_diversion()
 
     def log_step(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
-        return self._log_step(step_type=step_type, content=content, **self._defaults | fields)
+        receipt = self._write(step_type, content, **fields)
+        kind, name, call_id = step_type.lower(), fields.get("name"), fields.get("tool_call_id")
+        if kind == "tool_call" and name:
+            self._requests.add(self.session_id, Request(name, call_id, jsonable(fields.get("input"))))
+        elif kind == "tool_result":
+            self._requests.take(
+                self.session_id, lambda each: each.tool_call_id == call_id if call_id else name in (None, each.name)
+            )
+        elif kind == "session_end":
+            self._requests.forget(self.session_id)
+        return receipt
+
+    def carry(self, function: Callable[P, T]) -> Callable[P, T]:
+        """`function`, made to run inside this block, and any re-run around it, in whichever thread calls it."""
+        context = copy_context()
+        context.run(_open.set, (*_open.get(), self))
+
+        @functools.wraps(function)
+        def carried(*args: P.args, **kwargs: P.kwargs) -> T:
+            return context.copy().run(function, *args, **kwargs)
+
+        return carried
 
     async def alog_step(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
         return await in_thread(self.log_step, step_type, content, **fields)
@@ -56,19 +111,36 @@ class Session:
 
     def __enter__(self) -> Self:
         _open.set((*_open.get(), self))
+        _entered.append(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        _open.set(_open.get()[:-1])
+        self._leave()
         self._log_failure(error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        _open.set(_open.get()[:-1])
+        self._leave()
         if error:
             await in_thread(self._log_failure, error)
+
+    def _leave(self) -> None:
+        _open.set(_open.get()[:-1])
+        _entered.remove(self)
+
+    def _write(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
+        if self._diversion is None or current_diversion() is not None:
+            return self._log_step(step_type=step_type, content=content, **self._defaults | fields)
+        with diverted(self._diversion):
+            return self._write(step_type, content, **fields)
+
+    @property
+    def _requests(self) -> Requested:
+        """Shared by every block of one session, since an agent may open one for each turn."""
+        owner = current_diversion() or self._diversion or getattr(self._log_step, "__self__", self)
+        return _requested.get(owner) or _requested.setdefault(owner, Requested())
 
     def _log_failure(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):

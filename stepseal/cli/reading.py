@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
+from stepseal import InvalidInput
 from stepseal.cli import shell
+from stepseal.cli.filtering import Filters, filtered
+from stepseal.cli.simulating import simulate
 from stepseal.cli.timeline import print_replay, print_step
 
 
@@ -14,15 +17,32 @@ def register(app: typer.Typer) -> None:
         app.command(rich_help_panel=shell.READ)(command)
 
 
+@filtered
 def replay(
-    session: Annotated[str, typer.Argument(help="The session's id.")],
+    filters: Filters,
+    session_id: Annotated[str | None, typer.Argument(metavar="[SESSION]", help="The session's id.")] = None,
+    policy: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Ask what this policy would have decided.")
+    ] = None,
+    override: Annotated[
+        list[str] | None, typer.Option(metavar="PATH=VALUE", help="Change a field for the policy; may be repeated.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing, which is always so.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Add inputs, context and hashes.")] = False,
     ledger: shell.LedgerOption = None,
     as_json: shell.JsonOption = False,
 ) -> None:
-    """Show a session's timeline, verified."""
+    """Show a session's timeline, verified. With --policy, simulate it, or back-test all that the filters match."""
+    if session_id is None and not (policy and filters):
+        raise InvalidInput("give a session's id; or --policy with filters, such as --since 30d, to back-test many")
+    if session_id is not None and filters:
+        raise InvalidInput("give a session's id or filters, not both")
+    if override and not policy:
+        raise InvalidInput("--override needs --policy MODULE:FUNCTION, the code that decides")
     with shell.open_ledger(ledger) as opened:
-        trace = opened.replay_session(session)
+        if policy or session_id is None:
+            raise typer.Exit(simulate(opened, session_id, policy or "", override or [], filters, as_json))
+        trace = opened.replay_session(session_id)
         print_replay(opened, trace, verbose, as_json)
     raise typer.Exit(0 if trace.chain_valid else 1)
 

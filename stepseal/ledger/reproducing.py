@@ -1,8 +1,153 @@
 """The part of `Ledger` that runs a session again, and asks what if."""
 
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, cast
+
+from stepseal.core.errors import InvalidInput, NotFound
 from stepseal.ledger.auditing import Auditing
 from stepseal.ledger.writing import Writing
+from stepseal.producers.session import current_diversion
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+    from stepseal.audit.rerun import Rerun
+    from stepseal.audit.what_if import Policy
+    from stepseal.core.recorded import Trace
+    from stepseal.ledger import Ledger
+    from stepseal.ledger.branches import Branches, BranchLedger
+    from stepseal.ledger.tables import Tables
+    from stepseal.producers.outgoing import Outgoing
+    from stepseal.producers.receipt import Receipt
+    from stepseal.projections.manifest import Snapshot
+    from stepseal.projections.tables import Versions
+
+branch_in_use: ContextVar[BranchLedger | None] = ContextVar("stepseal_branch", default=None)
 
 
 class Reproducing(Auditing, Writing):
-    pass
+    def rerun(self, session_id: str) -> Rerun:
+        """A block in which recorded calls get their recorded results. It calls no tool or model and writes nothing."""
+        from stepseal.audit.rerun import Rerun
+
+        return Rerun(self._verified(session_id), self.log_step)
+
+    def fork(
+        self,
+        session_id: str,
+        *,
+        at: int | None = None,
+        replace: Mapping[int, Any] | None = None,
+        into: str | None = None,
+    ) -> Rerun:
+        """A re-run that goes live after step `at`, or after the results in `replace`, as the new session `into`."""
+        from stepseal.audit.rerun import Fork
+
+        trace = self._verified(session_id)
+        into = f"{session_id[:240]}.fork-{os.urandom(4).hex()}" if into is None else into
+        self.session(into, "-")  # Refuses an id that can't be one.
+        with suppress(NotFound):
+            (self._branch or self).replay_session(into)
+            raise InvalidInput(f"there is already a session {into!r}; a fork needs a new one")
+        return Fork(trace, self.log_step, self._publish, into, at, replace or {})
+
+    def diff(self, a: str, b: str) -> dict[str, Any]:
+        """Where two sessions part, as JSON data."""
+        from stepseal.audit.difference import diff_sessions
+
+        return diff_sessions(self._verified(a), self._verified(b))
+
+    def what_if(self, session_id: str, policy: Policy, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Each recorded decision beside what `policy(input, context)` gives, as JSON data. Writes nothing."""
+        from stepseal.audit import what_if
+        from stepseal.audit.overrides import Overrides
+
+        what_if.check_policy(policy)
+        changes = Overrides(overrides or {})
+        if (result := what_if.simulate(self._verified(session_id), policy, changes)) is None:
+            raise InvalidInput(
+                f"session {session_id!r} has no decision to simulate: "
+                "a step needs `input` or `context`, and `reasoning.decision`"
+            )
+        changes.require_matched()
+        return result
+
+    def backtest(
+        self,
+        policy: Policy,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        progress: Callable[[int], None] | None = None,
+        **filters: Any,
+    ) -> dict[str, Any]:
+        """`what_if` for every session that `sessions(**filters)` lists, with counts of what would flip."""
+        from stepseal.audit import what_if
+        from stepseal.audit.overrides import Overrides
+
+        what_if.check_policy(policy)
+        ledger = cast("Ledger", self._branch or self)
+        traces = (ledger.replay_session(row["session_id"]) for row in ledger.sessions(**filters))
+        return what_if.backtest(traces, policy, Overrides(overrides or {}), progress)
+
+    @property
+    def tables(self) -> Tables:
+        from stepseal.ledger.tables import Tables
+
+        return Tables(self)
+
+    @property
+    def branches(self) -> Branches:
+        from stepseal.ledger.branches import Branches
+
+        return Branches(self)
+
+    @property
+    def _branch(self) -> BranchLedger | None:
+        """The branch that this ledger's reads go to, in this thread or task."""
+        branch = branch_in_use.get()
+        if branch is None or branch._main is self:
+            return branch
+        if self._open_backend is None:
+            return None
+        return branch if branch._main._backend.log.keyring().ledger == self._backend.log.keyring().ledger else None
+
+    def _verified(self, session_id: str) -> Trace:
+        from stepseal.audit.rerun import require_valid
+
+        return require_valid((self._branch or self).replay_session(session_id))
+
+    def _table_versions(self) -> Versions:
+        from stepseal.projections import tables
+
+        if branch := self._branch:
+            return branch.branches._versions(branch._state())
+        return tables.versions(self._backend.controls.read())
+
+    def _publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+        if (diversion := current_diversion()) is None:
+            return super()._publish(steps)
+        return diversion.publish(steps)
+
+    def _connect(self, sql: str = "") -> DuckDBPyConnection:
+        if not (branch := self._branch):
+            return super()._connect(sql)
+        if getattr(self, "_scope", None):
+            raise InvalidInput("an actor can't read a branch: consent is recorded and checked in main")
+        return branch.branches._connect(branch._opened.branch_id, sql)
+
+    def _define(self, db: DuckDBPyConnection, snapshots: Sequence[Snapshot], sql: str) -> None:
+        from stepseal.projections import tables
+
+        # A user's flag rule may join any table.
+        needed = "" if self._backend.settings.flags and "flags" in sql.lower() else sql
+        tables.define(db, tables.versions(self._backend.controls.read(snapshots[0])), needed)
+        self._define_others(db, snapshots, sql)
+
+    def _define_others(self, db: DuckDBPyConnection, snapshots: Sequence[Snapshot], sql: str) -> None:
+        """A branch brings its own reference tables."""
+        super()._define(db, snapshots, sql)
