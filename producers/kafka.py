@@ -1,7 +1,6 @@
 """Publishing to Kafka: queued at once, durable after `flush`."""
 
 import logging
-import os
 import threading
 import time
 from collections import defaultdict, deque
@@ -16,8 +15,9 @@ from confluent_kafka import KafkaException, Producer
 from stepseal.core.errors import StepsealError
 from stepseal.producers.outgoing import Outgoing
 from stepseal.producers.receipt import Publisher, Receipt
+from stepseal.stream.kafka import forking
 from stepseal.stream.kafka.cluster import STEPS_MESSAGE_BYTES
-from stepseal.stream.kafka.log import KafkaLog, inherited
+from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.outcomes import find_outcomes
 
 logger = logging.getLogger(__name__)
@@ -50,20 +50,18 @@ class _Delivered(NamedTuple):
 class KafkaPublisher:
     """Once a step has failed for good, every later call raises: success never covers a hole."""
 
-    def __init__(self, log: KafkaLog) -> None:
+    def __init__(self, log: KafkaLog, flush_at_exit: bool = True) -> None:
         self._log = log
         self._cluster = log.cluster
         self._topic = log.cluster.steps_topic
-        self._pid = 0
-        self._producer: Producer | None = None
-        self._starting = threading.Lock()
-        self._uncollected = 0
-        self._exiting = False
+        self._flushes_at_exit = flush_at_exit
+        self._written: dict[int, int] = {}
         self._reset()
+        forking.owners.add(self)
 
     def publish(self, steps: Sequence[Outgoing], partition: int | None = None) -> list[Receipt]:
         producer = self._producer
-        if producer is None or self._pid != os.getpid():
+        if producer is None:
             producer = self._start()
         receipts = []
         for step in steps:
@@ -91,23 +89,25 @@ class KafkaPublisher:
         return receipts
 
     def flush(self, timeout: float | None = None) -> None:
-        producer = self._producer
-        if producer is None or self._pid != os.getpid():
-            return
         timeout = self._cluster.timeout_s if timeout is None else timeout
-        deadline = time.monotonic() + timeout
+        if left := self.drain(timeout):
+            raise self._cluster.unavailable(
+                f"{left:,} steps were not accepted within {timeout:g} s; they stay queued until this ledger is closed"
+            )
+
+    def drain(self, timeout_s: float) -> int:
+        """Wait for the steps published so far. Returns how many the broker has not accepted yet."""
+        producer, deadline = self._producer, time.monotonic() + timeout_s
         with self._collecting:  # Other threads may go on publishing; only what came before counts.
             target = self._collected + len(self._pending)
-        while self._collected < target and not self._failure:
+        while producer is not None and self._collected < target and not self._failure:
             producer.flush(max(0, min(0.05, deadline - time.monotonic())))
             self._collect(producer)
-            if self._collected < target and not self._failure and time.monotonic() >= deadline:
-                raise self._cluster.unavailable(
-                    f"{target - self._collected:,} steps were not accepted within {timeout:g} s; "
-                    "they stay queued until this ledger is closed"
-                )
+            if time.monotonic() >= deadline:
+                break
         if self._failure:
             raise self._failure
+        return max(target - self._collected, 0)
 
     def settle(self, receipts: Sequence[Receipt], timeout: float | None = None) -> None:
         timeout = self._cluster.timeout_s if timeout is None else timeout
@@ -122,7 +122,8 @@ class KafkaPublisher:
             by_partition[receipt._delivery.partition][receipt._delivery.offset] = receipt
         for partition, by_offset in by_partition.items():
             since_ms = min(receipt._delivery.received_ms for receipt in by_offset.values())
-            outcomes = find_outcomes(self._log, partition, by_offset.keys(), since_ms, deadline)
+            step_ids = {offset: receipt.step_id for offset, receipt in by_offset.items()}
+            outcomes = find_outcomes(self._log, partition, step_ids, since_ms, deadline)
             for offset, receipt in by_offset.items():
                 receipt._outcome, receipt.reason = outcomes[offset]
 
@@ -130,34 +131,47 @@ class KafkaPublisher:
         return dict(self._written)
 
     def close(self) -> None:
-        producer = self._producer
-        if producer is None or self._pid != os.getpid():
-            return
+        timeout = self._cluster.timeout_s
         try:
-            self.flush()
+            if left := self.drain(timeout):
+                raise self._cluster.unavailable(
+                    f"{left:,} steps were not accepted within {timeout:g} s, and may be lost; "
+                    "STEPSEAL_SPOOL keeps steps through an outage"
+                )
         finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Drop whatever is still queued. The next step gets a new producer."""
+        producer = self._producer
+        if self._at_exit:
             self._at_exit.cancel()
-            self._producer = None
+        self._reset()
+        if producer is not None:
             producer.purge()
+
+    def leave_clients(self) -> Any:
+        producer = self._producer  # What the parent queued is the parent's to deliver.
+        self._written = {}
+        self._reset()
+        return producer
 
     def _start(self) -> Producer:
         with self._starting, self._cluster.errors():
-            if self._pid != os.getpid():
-                inherited.append(self._producer)  # What the parent queued is the parent's to deliver.
-                self._producer = None
-                self._reset()
             if self._producer is None:
                 producer = Producer(self._cluster.config(_TUNING, _REQUIRED))
-                # Unlike atexit, this also runs when a multiprocessing child ends.
-                self._at_exit = Finalize(None, self._flush_at_exit, exitpriority=0)
-                self._producer, self._pid = producer, os.getpid()
+                if self._flushes_at_exit:  # Unlike atexit, this also runs when a multiprocessing child ends.
+                    self._at_exit = Finalize(None, self._flush_at_exit, exitpriority=0)
+                self._producer = producer
             return self._producer
 
     def _reset(self) -> None:
+        self._producer: Producer | None = None
+        self._starting = threading.Lock()
+        self._at_exit: Finalize[Any, Any] | None = None
         self._pending: deque[Receipt] = deque()
         self._collecting = threading.RLock()
         self._collected = self._uncollected = 0
-        self._written: dict[int, int] = {}
         self._exiting = False
         self._failure: StepsealError | None = None
 
@@ -211,4 +225,8 @@ class KafkaPublisher:
 
 
 def open_publisher(log: KafkaLog, spool: Path | None) -> Publisher:
-    return KafkaPublisher(log)
+    if spool is None:
+        return KafkaPublisher(log)
+    from stepseal.producers.spooling import SpoolingPublisher
+
+    return SpoolingPublisher(log, spool)

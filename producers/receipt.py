@@ -12,7 +12,7 @@ from stepseal.stream.sequencer import Outcome
 class Receipt:
     """`audit_id` is known at once; `wait` says what became of the step."""
 
-    __slots__ = ("_delivery", "_outcome", "_settle", "reason", "session_id", "step_id")
+    __slots__ = ("__weakref__", "_delivery", "_outcome", "_settle", "reason", "session_id", "step_id")
 
     def __init__(self, step: Outgoing, settle: "Callable[[Sequence[Receipt], float | None], None]") -> None:
         self.session_id, self.step_id, _ = step

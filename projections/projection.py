@@ -3,12 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from stepseal.core.errors import ConfigurationError, LogUnavailable
+from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
 from stepseal.projections import catalog, compaction
 from stepseal.projections.manifest import Snapshot
 from stepseal.projections.projector import Progress, Projector
@@ -54,24 +54,25 @@ class Projection:
         self,
         stop: threading.Event,
         partitions: Iterable[int] | None = None,
-        after_round: Callable[[list[Snapshot]], None] | None = None,
+        progress: Progress | None = None,
     ) -> None:
-        """Keep up with the log until stopped. Merging runs beside it, so a long merge delays no step."""
+        """Keep up with the log until stopped. `progress` is called in every round that reaches the log."""
         chosen = self._chosen(partitions)
         swept_at = time.monotonic()
+        # Merging runs beside projecting, so a long merge delays no step.
         with ThreadPoolExecutor(1, "compaction") as pool, self._disk_errors():
             merging: Future[None] = pool.submit(self._tidy, chosen, True)
             while not stop.is_set():
                 began = time.monotonic()
                 try:
-                    snapshots = self._project(chosen, None)
-                except LogUnavailable as error:
+                    self._project(chosen, progress)
+                except (LogUnavailable, NotFound) as error:  # A broker that is starting may not know the topic.
                     logger.warning("%s; trying again", error)
                     stop.wait(1)
                     continue
                 self._publish_catalog()
-                if after_round:
-                    after_round(snapshots)
+                if progress:
+                    progress(0)
                 if merging.done():
                     merging.result()
                     sweep = began - swept_at > _SWEEP_INTERVAL_S

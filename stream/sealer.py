@@ -58,6 +58,8 @@ class Sealer:
         self._db: sqlite3.Connection | None = None
         self._passed_hint = 0
         self.needs_signing = False
+        self.input_end = 0  # As last seen.
+        self.checkpoints = 0
         self.tip: Tip
 
     def recover(self) -> None:
@@ -72,6 +74,7 @@ class Sealer:
     def check_input(self) -> int:
         """Refuse a steps topic that can no longer follow on from the ledger. Returns its end."""
         low, high = self._transport.input_range()
+        self.input_end = high
         if self._transport.input_topic_id() != self.tip.keyring.steps_topic_id:
             raise ConfigurationError(f"the steps topic was re-created, and unsealed steps may be lost; {_RESUME}")
         if high < self.tip.next_offset:
@@ -134,6 +137,7 @@ class Sealer:
         if note:
             self._state.save(self.tip, note, position)
             self._commit_state()
+            self.checkpoints += 1
         self._state.apply(sealed.changes)
         self.tip, self.needs_signing = sealed.tip, bool(batch)
         return sealed
@@ -154,9 +158,7 @@ class Sealer:
         self._transport.fence()
         self._open_state()
         anchor, tail = self._state.saved.note, []
-        for run in self._transport.read_ledger(self._state.saved.position):
-            if anchor and (run.entries or run.note != anchor):
-                break
+        for run in self._from_anchor():
             if run.note is None:
                 tail = run.entries
             elif not anchor:
@@ -173,9 +175,24 @@ class Sealer:
             raise IntegrityError(f"partition {self._partition} of the ledger is empty; restore it from a backup")
         return tail
 
+    def _from_anchor(self) -> Iterator[Run]:
+        """The ledger from the state's checkpoint on; nothing if that checkpoint is gone."""
+        saved = self._state.saved
+        runs = self._transport.read_ledger(saved.position)
+        first = next(runs, None)
+        if saved.note and (first is None or first.note != saved.note):  # A restored topic has other positions.
+            runs = self._transport.read_ledger(0)
+            first = next((run for run in runs if run.note == saved.note), None)
+        if first:
+            yield first
+            yield from runs
+
     def _derive_again(self, tail: list[Entry]) -> None:
         """Anyone who can write to the entries topic could have put an unsigned tail there."""
-        end = parse_header(tail[-1].header).offset + 1
+        try:
+            end = parse_header(tail[-1].header).offset + 1
+        except IntegrityError:
+            end = 0
         derived: list[Entry] = []
         first = self.tip.size
         for batch in _batches(self._transport.read_input(self.tip.next_offset, min(end, self.check_input()))):
@@ -189,7 +206,7 @@ class Sealer:
             raise IntegrityError(
                 f"the unsigned entries from {first:,} on in partition {self._partition} are not what the steps "
                 "topic gives: someone else wrote to the entries topic. They will not be signed; "
-                "see the operations manual"
+                "docs/operations.md says how to restore the signed part"
             )
 
     def _open_state(self) -> None:

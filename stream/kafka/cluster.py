@@ -74,6 +74,10 @@ class Cluster:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
             self._last_error[0] = error.str()
 
+    def reached(self) -> None:
+        """An earlier error is no longer the cause of anything."""
+        self._last_error[0] = ""
+
     def unavailable(self, what: str) -> LogUnavailable:
         cause = f" (last error: {self._last_error[0]})" if self._last_error[0] else ""
         return LogUnavailable(f"{self}: {what}{cause}")

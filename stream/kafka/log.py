@@ -1,23 +1,23 @@
 """Reading a ledger on Kafka."""
 
-import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from confluent_kafka import Consumer, IsolationLevel, KafkaError, Message, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from stepseal.core.control import Keyring
-from stepseal.core.errors import IntegrityError, NotFound
+from stepseal.core.errors import IntegrityError, LogUnavailable, NotFound
+from stepseal.stream.kafka import forking
 from stepseal.stream.kafka.cluster import Cluster
 from stepseal.stream.kafka.records import runs
 from stepseal.stream.log import Run
 
-T = TypeVar("T")
+_ATTEMPT_S = 10.0
+_RETRY_S = 0.2
 
 _CONSUMER_TUNING = {
     # Reads are short and start anywhere: neither wait for more data, nor prefetch much that gets dropped.
@@ -27,8 +27,6 @@ _CONSUMER_TUNING = {
     "queued.max.messages.kbytes": 16384,
     "fetch.max.bytes": 4 * 2**20,
 }
-# Clients don't survive a fork, and destroying one in the child hangs: they are kept and never used.
-inherited: list[Any] = []
 
 
 class KafkaLog:
@@ -37,10 +35,10 @@ class KafkaLog:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self._keyring: Keyring | None = None
-        self._pid = os.getpid()
         self._lock = threading.Lock()
         self._admin: AdminClient | None = None
         self._idle: dict[bool, list[Consumer]] = {True: [], False: []}
+        forking.owners.add(self)
 
     def keyring(self) -> Keyring:
         if self._keyring is None:
@@ -118,34 +116,46 @@ class KafkaLog:
         if committed is None:
             committed = topic == self.cluster.entries_topic
         asked = {TopicPartition(topic, partition): spec for partition in partitions}
-        futures = self.admin.list_offsets(
-            asked,
-            isolation_level=IsolationLevel.READ_COMMITTED if committed else IsolationLevel.READ_UNCOMMITTED,
-            request_timeout=self.cluster.timeout_s,
+        level = IsolationLevel.READ_COMMITTED if committed else IsolationLevel.READ_UNCOMMITTED
+        answers = self.ask(
+            lambda admin, wait_s: admin.list_offsets(asked, isolation_level=level, request_timeout=wait_s)
         )
-        return [self.result(futures[key]).offset for key in asked]
+        return [answers[key].offset for key in asked]
 
     def describe(self, topic: str) -> Any:
-        futures = self.admin.describe_topics(TopicCollection([topic]), request_timeout=self.cluster.timeout_s)
-        return self.result(futures[topic])
+        return self.ask(lambda admin, wait_s: admin.describe_topics(TopicCollection([topic]), request_timeout=wait_s))[
+            topic
+        ]
 
-    def result(self, future: Future[T]) -> T:
-        """Of an admin request."""
-        with self.cluster.errors():
-            if future.exception():
-                self.admin.poll(0)  # Delivers the cause to the error callback.
-            return future.result()
+    def ask(self, request: Callable[[AdminClient, float], Any]) -> Any:
+        """Make an admin request that is safe to repeat, until it is answered or time is up."""
+        deadline = time.monotonic() + self.cluster.timeout_s
+        while True:
+            admin = self.admin
+            try:
+                with self.cluster.errors():
+                    futures = request(admin, min(max(deadline - time.monotonic(), 0.1), _ATTEMPT_S))
+                    several = isinstance(futures, dict)
+                    if [each for each in (futures.values() if several else [futures]) if each.exception()]:
+                        admin.poll(0)  # Delivers the cause to the error callback.
+                    answer = {key: each.result() for key, each in futures.items()} if several else futures.result()
+                self.cluster.reached()
+                return answer
+            except LogUnavailable:
+                with self._lock:  # An admin client goes on asking a partition's old leader, so take a new one.
+                    self._admin = None if self._admin is admin else self._admin
+                if time.monotonic() + _RETRY_S >= deadline:
+                    raise
+                time.sleep(_RETRY_S)
 
     @property
     def admin(self) -> AdminClient:
-        self._leave_parents_clients()
         with self._lock, self.cluster.errors():
             if self._admin is None:
                 self._admin = AdminClient(self.cluster.config({}, {}))
             return self._admin
 
     def close(self) -> None:
-        self._leave_parents_clients()
         with self._lock:
             for consumers in self._idle.values():
                 while consumers:
@@ -173,7 +183,6 @@ class KafkaLog:
 
     @contextmanager
     def _consumer(self, committed: bool) -> Iterator[Consumer]:
-        self._leave_parents_clients()
         with self._lock:
             consumer = self._idle[committed].pop() if self._idle[committed] else None
         if consumer is None:
@@ -192,8 +201,7 @@ class KafkaLog:
             with self._lock:
                 self._idle[committed].append(consumer)
 
-    def _leave_parents_clients(self) -> None:
-        if self._pid != os.getpid():
-            inherited.append((self._admin, self._idle))
-            self._pid, self._lock = os.getpid(), threading.Lock()
-            self._admin, self._idle = None, {True: [], False: []}
+    def leave_clients(self) -> Any:
+        clients = self._admin, self._idle
+        self._lock, self._admin, self._idle = threading.Lock(), None, {True: [], False: []}
+        return clients

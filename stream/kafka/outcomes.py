@@ -1,7 +1,7 @@
 """What became of published steps, read from the ledger with no projection."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from confluent_kafka.admin import OffsetSpec
 
@@ -9,18 +9,18 @@ from stepseal.core.entry import parse_header
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.sequencer import Outcome
 
-NO_WORKER = "no worker has sealed the steps in time; is `stepseal worker` running?"
+NO_WORKER = "Kafka has the steps, but no worker sealed them in time; is `stepseal worker` running?"
 
 _CLOCK_SKEW_MS = 2000  # Between the brokers that lead the two topics.
 
 
 def find_outcomes(
-    log: KafkaLog, partition: int, offsets: Collection[int], since_ms: int, deadline: float
+    log: KafkaLog, partition: int, step_ids: Mapping[int, str], since_ms: int, deadline: float
 ) -> dict[int, tuple[Outcome, str | None]]:
-    """For offsets in the steps topic, the first of which was received at `since_ms`."""
-    first, last = min(offsets), max(offsets)
-    # A duplicate leaves no entry: it is whatever the sequencer has passed without one.
-    outcomes: dict[int, tuple[Outcome, str | None]] = dict.fromkeys(offsets, ("duplicate", None))
+    """For steps by their offset in the steps topic, the first of which was received at `since_ms`."""
+    first, last = min(step_ids), max(step_ids)
+    found: dict[int, tuple[Outcome, str | None]] = {}
+    previous, ours = -1, True
     position = _position_before(log, partition, first, since_ms)
     while True:
         for run in log.read(partition, position):
@@ -28,12 +28,19 @@ def find_outcomes(
                 break
             for entry in run.entries:
                 header = parse_header(entry.header)
-                if header.offset in outcomes and header.kind != "genesis":
-                    refused = header.kind == "conflict" or header.kind == "rejected"
-                    outcomes[header.offset] = (header.kind if refused else "sealed", header.reason)  # type: ignore[assignment]
+                if header.offset < previous:  # The steps topic was re-created, and its offsets began again.
+                    found, ours = {}, True
+                previous = header.offset
+                if header.offset in step_ids:
+                    ours = ours and header.step_id in (None, step_ids[header.offset])
+                    if header.kind == "conflict" or header.kind == "rejected":
+                        found[header.offset] = header.kind, header.reason
+                    else:
+                        found[header.offset] = "sealed", None
             position = run.position
-            if run.next_offset > last:
-                return outcomes
+            if run.next_offset > last and ours:
+                # A duplicate leaves no entry: it is whatever the sequencer has passed without one.
+                return {offset: found.get(offset, ("duplicate", None)) for offset in step_ids}
         if time.monotonic() > deadline:
             raise log.cluster.unavailable(NO_WORKER)
         time.sleep(0.02)

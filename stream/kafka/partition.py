@@ -4,16 +4,18 @@ import itertools
 import logging
 import queue
 import random
+import sqlite3
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from stepseal.core.errors import LogUnavailable
+from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
+from stepseal.stream.kafka import topics
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.transport import KafkaTransport
 from stepseal.stream.keys import KeyFolder
@@ -25,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _QUEUED_FETCHES = 4
 _COMMIT_INTERVAL_S = 0.05  # A transaction costs as much as a hundred steps, so let some gather.
-_CHECK_INTERVAL_S = 5.0
+_CHECK_INTERVAL_S = 2.0
 
 
 class PartitionThread(threading.Thread):
@@ -44,6 +46,10 @@ class PartitionThread(threading.Thread):
         self.stopping = threading.Event()
         self.outcomes: Counter[str] = Counter()
         self.sealing = False
+        self.recoveries = 0
+        self.lag_steps: int | None = None
+        self.heard_at = time.monotonic()
+        self._signed: tuple[int, float] | None = None  # The sealer's count of checkpoints, and when it last rose.
         self.idle_s = 1.0  # After this long with nothing from Faust, read the steps topic directly.
         self._log = log
         self._keys = keys
@@ -59,6 +65,10 @@ class PartitionThread(threading.Thread):
             return self.stopping.is_set()
         return True
 
+    @property
+    def checkpoint_age_s(self) -> float | None:
+        return time.monotonic() - self._signed[1] if self._signed else None
+
     def run(self) -> None:
         try:
             genesis = self._log.keyring()
@@ -70,6 +80,9 @@ class PartitionThread(threading.Thread):
                     self._seal_until_stopped(sealer)
             finally:
                 lock.release()
+        except (OSError, sqlite3.Error) as error:
+            cure = "free some space or delete it; it is rebuilt from the ledger"
+            self._fail(ConfigurationError(f"can't use the state in {self._state} ({error}): {cure}"))
         except BaseException as error:
             self._fail(error)
 
@@ -78,13 +91,18 @@ class PartitionThread(threading.Thread):
             try:
                 sealer.recover()
                 logger.info("partition %d: sealing from entry %d", self.partition, sealer.tip.size)
+                self._note_progress(sealer)
                 self.sealing = True
                 self._seal(sealer)
-            except LogUnavailable as error:
+            except (LogUnavailable, NotFound) as error:
                 logger.warning("partition %d: %s; recovering", self.partition, error)
                 self.sealing = False
+                self.recoveries += 1
                 # If another worker fenced this one, the pause lets the group take the partition away.
                 self.stopping.wait(random.uniform(1, 3))
+                if isinstance(error, NotFound):  # A broker that has just started may not know the topic yet.
+                    with suppress(LogUnavailable):
+                        topics.check(self._log)
 
     def _seal(self, sealer: Sealer) -> None:
         progressed_at = checked_at = time.monotonic()
@@ -99,15 +117,23 @@ class PartitionThread(threading.Thread):
                 # Faust may have started past the ledger's position, or be far behind it.
                 for sealed in sealer.fetch(sealer.check_input()):
                     self._count([sealed])
+                    self._note_progress(sealer)
                     if self.stopping.is_set():
                         break
                 progressed_at = checked_at = time.monotonic()
             elif began - checked_at > _CHECK_INTERVAL_S:
                 sealer.check_input()
                 checked_at = began
+            self._note_progress(sealer)
             if sealer.needs_signing and not self._fetches.full():
                 self.stopping.wait(began + _COMMIT_INTERVAL_S - time.monotonic())
         sealer.sign()
+
+    def _note_progress(self, sealer: Sealer) -> None:
+        self.heard_at = time.monotonic()
+        self.lag_steps = max(sealer.input_end - sealer.tip.next_offset, 0)
+        if not self._signed or self._signed[0] != sealer.checkpoints:
+            self._signed = sealer.checkpoints, self.heard_at
 
     def _take(self, wait_s: float) -> list[Input]:
         records: list[Input] = []

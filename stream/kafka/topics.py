@@ -4,6 +4,7 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from confluent_kafka import KafkaError
 from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, ResourceType
@@ -42,8 +43,7 @@ def init(log: KafkaLog, keys: KeyFolder, partitions: int | None = None, replicas
         check(log)
         return False
 
-    count = _create_topics(log, partitions, replicas)
-    _check_topics(log, count)
+    count = create(log, partitions, replicas)
     with cluster.errors():
         producer = transactional_producer(cluster, f"{cluster.group}.init")
         if any(next(log.read(partition), None) for partition in range(count)):
@@ -63,14 +63,20 @@ def init(log: KafkaLog, keys: KeyFolder, partitions: int | None = None, replicas
     return True
 
 
+def create(log: KafkaLog, partitions: int | None, replicas: int | None) -> int:
+    """Make whichever topics are missing, and check them. Returns their partition count."""
+    count = _create_topics(log, partitions, replicas)
+    _check_topics(log, count)
+    return count
+
+
 def check(log: KafkaLog) -> Keyring:
-    keyring = log.keyring()
     try:
-        _check_topics(log, keyring.partitions)
+        keyring = log.keyring()
     except NotFound:
-        raise ConfigurationError(
-            f"the topic {log.cluster.steps_topic} was deleted; `stepseal init --resume` makes it again"
-        ) from None
+        _refuse_lost_ledger(log)
+        raise
+    _check_topics(log, keyring.partitions)
     return keyring
 
 
@@ -81,8 +87,7 @@ def resume(log: KafkaLog, keys: KeyFolder) -> list[str]:
     """
     genesis = log.keyring()
     root = keys.require(genesis.root)
-    _create_topics(log, genesis.partitions, None)
-    check(log)
+    create(log, genesis.partitions, None)
     recorded = []
     for partition in range(genesis.partitions):
         transport = KafkaTransport(log, partition)
@@ -119,7 +124,7 @@ def _refuse_lost_ledger(log: KafkaLog) -> None:
     if max(offsets) > 0:
         raise ConfigurationError(
             f"steps were sealed at {log.cluster}, but {log.cluster.entries_topic} is gone or was re-created. "
-            "Restore it from a backup, or start a ledger under another name"
+            "Run `stepseal restore`, or start a ledger under another name"
         )
 
 
@@ -131,7 +136,7 @@ def _create_topics(log: KafkaLog, partitions: int | None, replicas: int | None) 
         except NotFound:
             partitions = DEFAULT_PARTITIONS
     if replicas is None:
-        replicas = min(3, len(log.result(log.admin.describe_cluster(request_timeout=cluster.timeout_s)).nodes))
+        replicas = min(3, len(log.ask(lambda admin, wait_s: admin.describe_cluster(request_timeout=wait_s)).nodes))
     configs = {
         cluster.steps_topic: {
             **_STEPS,
@@ -142,12 +147,13 @@ def _create_topics(log: KafkaLog, partitions: int | None, replicas: int | None) 
     }
     in_sync = {"min.insync.replicas": str(min(2, replicas))}
     topics = [NewTopic(name, partitions, replicas, config=config | in_sync) for name, config in configs.items()]
-    for name, future in log.admin.create_topics(topics, request_timeout=cluster.timeout_s).items():
+    admin = log.admin
+    for name, future in admin.create_topics(topics, request_timeout=cluster.timeout_s).items():
         error = future.exception()
         if error and error.args[0].code() == KafkaError.INVALID_REPLICATION_FACTOR:
             raise ConfigurationError(f"{error.args[0].str()} Lower --replicas.")
-        if not error or error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-            log.result(future)
+        if error and error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+            raise cluster.explain(error.args[0])
         _await_leaders(log, name)
     return partitions
 
@@ -164,19 +170,28 @@ def _await_leaders(log: KafkaLog, topic: str) -> None:
             time.sleep(0.05)
 
 
+def _configuration(log: KafkaLog, topic: str) -> Any:
+    resource = ConfigResource(ResourceType.TOPIC, topic)
+    return log.ask(lambda admin, wait_s: admin.describe_configs([resource], request_timeout=wait_s))[resource]
+
+
 def _check_topics(log: KafkaLog, partitions: int) -> None:
     cluster, problems = log.cluster, []
     for topic, required, least_bytes in (
         (cluster.steps_topic, _STEPS, STEPS_MESSAGE_BYTES),
         (cluster.entries_topic, _ENTRIES, ENTRIES_MESSAGE_BYTES),
     ):
-        if (count := len(log.describe(topic).partitions)) != partitions:
+        try:
+            count = len(log.describe(topic).partitions)
+        except NotFound:
+            cure = "`stepseal init --resume`" if topic == cluster.steps_topic else "`stepseal restore`"
+            raise ConfigurationError(f"the topic {topic} was deleted; {cure} makes it again") from None
+        if count != partitions:
             cure = "delete it and run `stepseal init --resume`, which records that its unsealed steps are lost"
             if topic == cluster.entries_topic:
-                cure = "copy its records to a topic with the right count, or start a ledger under another name"
+                cure = "run `stepseal backup`, delete the topic, and run `stepseal restore`"
             problems.append(f"{topic} has {count} partitions, but the ledger has {partitions}: {cure}")
-        resource = ConfigResource(ResourceType.TOPIC, topic)
-        found = log.result(log.admin.describe_configs([resource], request_timeout=cluster.timeout_s)[resource])
+        found = _configuration(log, topic)
         wrong = {name: value for name, value in required.items() if found[name].value != value}
         if int(found["max.message.bytes"].value) < least_bytes:
             wrong["max.message.bytes"] = str(least_bytes)

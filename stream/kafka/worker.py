@@ -47,13 +47,14 @@ class Worker:
     def __init__(self, cluster: Cluster, keys: KeyFolder, state: Path) -> None:
         self.log = KafkaLog(cluster)
         self.threads: dict[int, PartitionThread] = {}
+        self.joined = False
         self._keys = keys
         self._state = state
         self._error: BaseException | None = None
         self._stop = asyncio.Event()
 
     def run(self) -> None:
-        topics.check(self.log)
+        self.log.keyring()  # Fetched now, so that no hook blocks on it.
         with tempfile.TemporaryDirectory() as unused:  # Faust insists on a folder for tables.
             asyncio.run(self._run(unused))
         self.log.close()
@@ -110,6 +111,7 @@ class Worker:
             for partition in owned - self.threads.keys():
                 self.threads[partition] = PartitionThread(partition, self.log, self._keys, self._state, self._fail)
                 self.threads[partition].start()
+        self.joined = True
         logger.info("assigned partitions: %s", sorted(owned))
 
     def _fail(self, error: BaseException) -> None:

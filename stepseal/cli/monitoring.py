@@ -1,0 +1,150 @@
+"""`/health` and `/metrics` for workers and projectors."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from stepseal import ConfigurationError, Ledger, StepsealError
+
+if TYPE_CHECKING:
+    from stepseal.stream.kafka.worker import Worker
+
+_STALLED_S = 20
+
+# From `Ledger.status`: the key, then the metric and its help.
+_LEDGER_GAUGES = {
+    "entries": ("stepseal_entries", "Entries under the last checkpoint."),
+    "rejected": ("stepseal_rejected_entries", "Rejections and conflicts."),
+    "steps_per_s": ("stepseal_steps_per_second", "Steps accepted, averaged over the last minute."),
+    "waiting_steps": ("stepseal_waiting_steps", "Steps accepted and not yet under a checkpoint."),
+    "oldest_waiting_s": ("stepseal_oldest_waiting_seconds", "Age of the oldest such step."),
+    "checkpoint_age_s": ("stepseal_checkpoint_age_seconds", "Time since the last checkpoint."),
+    "unprojected_entries": ("stepseal_projector_lag_entries", "Signed entries that are not yet projected."),
+}
+
+
+class WorkerWatch:
+    """Reads only the worker's own memory, so it answers at once while the broker is down."""
+
+    def __init__(self, worker: "Worker") -> None:
+        self._worker = worker
+
+    def trouble(self) -> str | None:
+        if not self._worker.joined:
+            return "joining the group"
+        for thread in list(self._worker.threads.values()):
+            if not thread.sealing:
+                return f"partition {thread.partition} is recovering"
+            if time.monotonic() - thread.heard_at > _STALLED_S:
+                return f"partition {thread.partition} has not heard from Kafka for {_STALLED_S} s"
+        return None
+
+    def collect(self) -> Iterator[Metric]:
+        threads = dict(self._worker.threads)
+        steps = CounterMetricFamily("stepseal_worker_steps", "Steps handled.", labels=["partition", "outcome"])
+        recoveries = CounterMetricFamily("stepseal_worker_recoveries", "Recoveries from errors.", labels=["partition"])
+        for partition, thread in threads.items():
+            recoveries.add_metric([str(partition)], thread.recoveries)
+            for outcome in ("sealed", "duplicate", "conflict", "rejected"):
+                steps.add_metric([str(partition), outcome], thread.outcomes[outcome])
+        yield from (steps, recoveries)
+        yield _gauge(
+            "stepseal_worker_lag_steps",
+            "Steps accepted and not yet sealed.",
+            {partition: thread.lag_steps for partition, thread in threads.items()},
+        )
+        yield _gauge(
+            "stepseal_worker_checkpoint_age_seconds",
+            "Time since this worker last signed.",
+            {partition: thread.checkpoint_age_s for partition, thread in threads.items()},
+        )
+
+
+class ProjectorWatch:
+    """`ledger` should have a short timeout, because a scrape asks the log."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._projected = 0
+        self._advanced_at: float | None = None
+
+    def advance(self, entries: int) -> None:
+        self._projected += entries
+        self._advanced_at = time.monotonic()
+
+    def trouble(self) -> str | None:
+        if self._advanced_at is None:
+            return "starting"
+        if time.monotonic() - self._advanced_at > _STALLED_S:
+            return f"no progress for {_STALLED_S} s"
+        return None
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("stepseal_projector_entries", "Entries projected.", self._projected)
+        try:
+            status = self._ledger.status()
+        except StepsealError:
+            status = None
+        yield GaugeMetricFamily("stepseal_log_up", "Whether the log answered this scrape.", status is not None)
+        if status is None:
+            return
+        if status["worker_running"] is not None:
+            yield GaugeMetricFamily("stepseal_worker_running", "Whether any worker runs.", status["worker_running"])
+        for key, (name, meaning) in _LEDGER_GAUGES.items():
+            yield _gauge(name, meaning, {each["partition"]: each[key] for each in status["partitions"]})
+
+
+def _gauge(name: str, meaning: str, by_partition: Mapping[int, float | None]) -> Metric:
+    gauge = GaugeMetricFamily(name, meaning, labels=["partition"])
+    for partition, value in by_partition.items():
+        if value is not None:
+            gauge.add_metric([str(partition)], value)
+    return gauge
+
+
+@contextmanager
+def serving(watch: WorkerWatch | ProjectorWatch, host: str, port: int | None) -> Iterator[None]:
+    if port is None:
+        yield
+        return
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(watch)  # type: ignore[arg-type]
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            path, kind = self.path.partition("?")[0], "text/plain; charset=utf-8"
+            if path == "/metrics":
+                code, body, kind = 200, generate_latest(registry), CONTENT_TYPE_LATEST
+            elif path == "/health":
+                trouble = watch.trouble()
+                code, body = 503 if trouble else 200, f"{trouble or 'ok'}\n".encode()
+            else:
+                code, body = 404, b"try /health or /metrics\n"
+            self.send_response(code)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    try:
+        server = ThreadingHTTPServer((host, port), Handler)
+    except OSError as error:
+        raise ConfigurationError(f"can't serve metrics on {host}:{port}: {error.strerror}; choose another") from None
+    with server:
+        threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

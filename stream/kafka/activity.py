@@ -1,0 +1,47 @@
+"""What is going on in a ledger on Kafka."""
+
+from confluent_kafka import ConsumerGroupState
+from confluent_kafka.admin import OffsetSpec
+
+from stepseal.core.checkpoint import Checkpoint
+from stepseal.core.errors import ConfigurationError
+from stepseal.stream.activity import Activity
+from stepseal.stream.kafka import topics
+from stepseal.stream.kafka.log import KafkaLog
+
+
+def kafka_activity(log: KafkaLog, partition: int, since_ms: int) -> Activity:
+    steps, last = log.cluster.steps_topic, log.last_checkpoint(partition)
+    low, recent, high = (
+        log.offsets(steps, [partition], spec)[0]
+        for spec in (OffsetSpec.earliest(), OffsetSpec.for_timestamp(since_ms), OffsetSpec.latest())
+    )
+    waiting_from = max(last.next_offset if last else 0, low)
+    return Activity(
+        entries=Checkpoint.parse(last.note).size if last and last.note else 0,
+        signed_ms=_written_ms(log, log.cluster.entries_topic, partition, last.position) if last else None,
+        recent_steps=0 if recent < 0 else high - recent,
+        waiting_steps=max(high - waiting_from, 0),
+        oldest_waiting_ms=_written_ms(log, steps, partition, waiting_from) if waiting_from < high else None,
+    )
+
+
+def has_workers(log: KafkaLog) -> bool:
+    """A worker that was killed counts until its session times out."""
+    # Describing the group would count them, but can abort librdkafka while its coordinator is moving.
+    listed = log.ask(lambda admin, wait_s: admin.list_consumer_groups(request_timeout=wait_s))
+    gone = (ConsumerGroupState.EMPTY, ConsumerGroupState.DEAD)
+    return any(group.group_id == log.cluster.group and group.state not in gone for group in listed.valid)
+
+
+def refusals(log: KafkaLog) -> list[str]:
+    """Why a worker would not start on these topics."""
+    try:
+        topics.check(log)
+    except ConfigurationError as error:
+        return [str(error)]
+    return []
+
+
+def _written_ms(log: KafkaLog, topic: str, partition: int, offset: int) -> int | None:
+    return next((message.timestamp()[1] for message in log.messages(topic, partition, offset, offset + 1)), None)

@@ -1,0 +1,141 @@
+"""Copying a ledger's signed entries to a file, and back into an empty topic."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from confluent_kafka.admin import OffsetSpec
+
+from stepseal.core.control import Keyring
+from stepseal.core.entry import check_body
+from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput
+from stepseal.core.merkle import Frontier
+from stepseal.stream.kafka import topics
+from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.kafka.transport import KafkaTransport
+from stepseal.stream.keys import sync
+from stepseal.stream.log import MAX_BATCH_BYTES, MAX_BATCH_STEPS, MAX_RUN_BYTES, Run
+from stepseal.stream.tip import Tip, follow
+
+# Then frames, each a length and MessagePack of a partition and a run. A length of zero ends the file.
+_MAGIC = b"stepseal backup 1\n"
+_decode = msgspec.msgpack.Decoder(tuple[int, Run]).decode
+
+
+def back_up(log: KafkaLog, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
+    """Returns how many entries were saved, and why any partition was saved only in part."""
+    if path.exists():  # It may be the only copy of what the log has since lost.
+        raise InvalidInput(f"{path} exists; choose a new name")
+    genesis, draft = log.keyring(), path.with_name(f"{path.name}.partial")
+    count, problems = 0, []
+    try:
+        draft.touch(0o600)
+        with draft.open("wb") as file:
+            file.write(_MAGIC)
+            for partition in range(genesis.partitions):
+                try:
+                    for run in _verified(genesis, partition, log.read(partition)):
+                        frame = msgspec.msgpack.encode((partition, run))
+                        file.write(len(frame).to_bytes(8) + frame)
+                        count += len(run.entries)
+                        progress(len(run.entries))
+                except IntegrityError as error:
+                    problems.append(str(error))
+            file.write(bytes(8))
+        sync(draft)
+        draft.rename(path)
+        sync(path.parent)
+    except OSError as error:
+        raise InvalidInput(f"can't write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+    return count, problems
+
+
+def restore(log: KafkaLog, path: Path, replicas: int | None, progress: Callable[[int], None]) -> int:
+    """Checks the whole file before it writes anything. Needs no key. Returns how many entries it restored."""
+    try:
+        with path.open("rb") as file:
+            genesis, count = _check(file)
+            topics.create(log, genesis.partitions, replicas)
+            topic, partitions = log.cluster.entries_topic, range(genesis.partitions)
+            if any(log.offsets(topic, partitions, OffsetSpec.latest(), committed=False)):
+                raise ConfigurationError(f"{topic} is not empty: restore under another name, or delete it first")
+            for partition, runs in _partitions(file):
+                _write(log, partition, runs, progress)
+    except OSError as error:
+        raise InvalidInput(f"can't read {path}: {error.strerror}") from None
+    deadline = time.monotonic() + log.cluster.timeout_s
+    while log.offsets(topic, partitions, OffsetSpec.latest()) != log.offsets(
+        topic, partitions, OffsetSpec.latest(), committed=False
+    ):
+        if time.monotonic() > deadline:
+            raise log.cluster.unavailable("the entries were written, but are not readable yet")
+        time.sleep(0.02)  # A commit returns before its markers are written.
+    return count
+
+
+def _verified(genesis: Keyring, partition: int, runs: Iterable[Run]) -> Iterator[Run]:
+    tip = Tip(partition, genesis, Frontier())
+    for run in runs:
+        if run.note is None:
+            break
+        tip, headers, _, _ = follow(tip, run.entries)
+        tip.check(run.note)
+        for header, entry in zip(headers, run.entries, strict=True):
+            if altered := check_body(header, entry.body):
+                raise IntegrityError(f"entry {header.index} of partition {partition}, {altered}")
+        yield run
+    if not tip.size:
+        raise IntegrityError(f"partition {partition} is empty")
+
+
+def _check(file: BinaryIO) -> tuple[Keyring, int]:
+    first = next((run for _, run in _frames(file)), None)
+    genesis = Keyring.from_genesis(first.entries[0].body if first and first.entries else b"")
+    sizes = [
+        (partition, sum(len(run.entries) for run in _verified(genesis, partition, runs)))
+        for partition, runs in _partitions(file)
+    ]
+    if [partition for partition, _ in sizes] != list(range(genesis.partitions)):
+        raise IntegrityError("the backup lacks a partition; use an earlier one")
+    return genesis, sum(size for _, size in sizes)
+
+
+def _partitions(file: BinaryIO) -> Iterator[tuple[int, Iterator[Run]]]:
+    for partition, frames in groupby(_frames(file), lambda frame: frame[0]):
+        yield partition, (run for _, run in frames)
+
+
+def _frames(file: BinaryIO) -> Iterator[tuple[int, Run]]:
+    file.seek(0)
+    if file.read(len(_MAGIC)) != _MAGIC:
+        raise InvalidInput(f"{file.name} was not written by `stepseal backup`")
+    while (length := file.read(8)) != bytes(8):
+        try:
+            frame = _decode(file.read(min(int.from_bytes(length), 2 * MAX_RUN_BYTES)))
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise IntegrityError(f"{file.name} is cut short or damaged; use another copy") from None
+        if frame[1].note is None:
+            raise IntegrityError(f"{file.name} holds entries that nobody signed")
+        yield frame
+
+
+def _write(log: KafkaLog, partition: int, runs: Iterable[Run], progress: Callable[[int], None]) -> None:
+    with closing(KafkaTransport(log, partition)) as transport:
+        transport.fence()
+        held: list[Run] = []
+        records = size_bytes = 0
+        for run in runs:
+            if records >= MAX_BATCH_STEPS or size_bytes >= MAX_BATCH_BYTES:
+                transport.commit(held, held[-1].next_offset)
+                held, records, size_bytes = [], 0, 0
+            held.append(run)
+            records += len(run.entries) + 1
+            size_bytes += sum(len(entry.body) for entry in run.entries)
+            progress(len(run.entries))
+        transport.commit(held, held[-1].next_offset)
