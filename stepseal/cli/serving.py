@@ -1,5 +1,6 @@
 """`stepseal serve`."""
 
+import signal
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -56,6 +57,8 @@ def serve(
             shell.say(f"Serving on http{'s' if tls_cert else ''}://{shown}:{listener.getsockname()[1]}", stderr=True)
             if not opened.api_keys() and not opened._gate.issuer:
                 shell.say("Nobody can use it yet. Run: stepseal keys create NAME --role admin", "yellow", stderr=True)
+            # Uvicorn raises the signal again once it has stopped, and the ledger must still be closed.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
             uvicorn.Server(config).run([listener])
 
 

@@ -85,11 +85,11 @@ class Actor(Awaiting):
         request.read("replay", _labels(report["steps"]))
         return report
 
-    def export(self, target: Any, **options: Any) -> int:
+    def export(self, target: Any, format: str | None = None, *, progress: Any = None, **options: Any) -> int:
         request = self._request("read", "export", options.get("session"))
         view = request.narrowed("replay", _named_sessions(options), whole_sessions=False)
-        request.record_sessions(view, _named_sessions(options))  # First: an export streams.
-        return view.export(target, **options)
+        request.record_matching(view, options)  # First: an export streams.
+        return view.export(target, format, progress=progress, **options)
 
     def sessions(self, **options: Any) -> Rows:
         return self._listing("sessions", options, lambda view: view.sessions(**options), whole_sessions=True)
@@ -100,11 +100,11 @@ class Actor(Awaiting):
     def search(self, text: str, **options: Any) -> Rows:
         return self._listing("search", options, lambda view: view.search(text, **options), whole_sessions=False)
 
-    def analyze(self, **options: Any) -> dict[str, Any]:
+    def analyze(self, *, terms: Sequence[str] = (), top: int = 20, **options: Any) -> dict[str, Any]:
         request = self._request("read", "analyze", options.get("session"))
         view = request.narrowed("query", _named_sessions(options), whole_sessions=True)
-        analysis = view.analyze(**options)
-        request.record_sessions(view, _named_sessions(options))
+        analysis = view.analyze(terms=terms, top=top, **options)
+        request.record_matching(view, options)
         return analysis
 
     def current_state(self, subject_id: str) -> dict[str, Any]:

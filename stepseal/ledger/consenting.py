@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from stepseal.ledger import Ledger
     from stepseal.producers.outgoing import Outgoing
     from stepseal.producers.receipt import Receipt
+
+_SUBJECTS = "SELECT DISTINCT subject_id FROM steps WHERE subject_id IS NOT NULL AND session_id IN ({})"
 
 
 class Labels(NamedTuple):
@@ -111,21 +113,27 @@ class Request:
         view._scope = Scope(grants, dict(policy.reclassified), whole_sessions)
         return view
 
-    def record_sessions(self, view: Ledger, session_ids: Iterable[str] | None) -> None:
-        """Record a read of the subjects that `view` shows in these sessions; None means in any."""
-        assert view._scope
-        chosen = None if session_ids is None else list(set(session_ids))
-        if view._scope.grants and chosen != []:
-            subjects = view.query(
-                "SELECT DISTINCT subject_id FROM steps WHERE subject_id IS NOT NULL "
-                "AND ($ids::VARCHAR[] IS NULL OR session_id IN (SELECT unnest($ids::VARCHAR[])))",
-                {"ids": chosen},
-            )
-            if grants := [view._scope.grants[row["subject_id"]] for row in subjects]:
-                self.record(grants)
+    def record_sessions(self, view: Ledger, session_ids: Iterable[str]) -> None:
+        """Record a read of the subjects that `view` shows in these sessions."""
+        if view._scope and view._scope.grants and (chosen := list(set(session_ids))):
+            self._record_subjects(view, view.query(_SUBJECTS.format("SELECT unnest(?::VARCHAR[])"), [chosen]))
 
-    def admit(self, steps: Iterable[tuple[Outgoing, dict[str, Any]]]) -> None:
-        """Refuse unless every step, given with its fields, may be written."""
+    def record_matching(self, view: Ledger, filters: Mapping[str, Any]) -> None:
+        """The same, for the sessions that have a matching step."""
+        from stepseal.projections.query import fetch
+
+        if view._scope and view._scope.grants:
+            with view._filtered(filters, "steps") as (db, chosen):
+                where, values = chosen.where(db)
+                rows = fetch(db.execute(_SUBJECTS.format(f"SELECT session_id FROM steps WHERE {where}"), values))
+            self._record_subjects(view, rows)
+
+    def _record_subjects(self, view: Ledger, rows: list[dict[str, Any]]) -> None:
+        if rows and view._scope:
+            self.record(view._scope.grants[row["subject_id"]] for row in rows)
+
+    def write(self, steps: Sequence[tuple[Outgoing, dict[str, Any]]]) -> list[Receipt]:
+        """Publish all the steps, attested, or none. Each comes with its fields."""
         uses = set()
         for step, fields in steps:
             if step.session_id.startswith(RESERVED):
@@ -133,10 +141,6 @@ class Request:
             if (subject_id := fields.get("subject_id")) is not None:
                 uses.add((subject_id, fields.get("purpose") or self.purpose, fields.get("classification")))
         self.cover("ingest", uses, known=True)
-
-    def write(self, steps: Sequence[tuple[Outgoing, dict[str, Any]]]) -> list[Receipt]:
-        """Publish all the steps, attested, or none."""
-        self.admit(steps)
         attested = self.gate.attested([step for step, _ in steps], self.identity.name, self.gate.signer())
         return self.ledger._publish(attested)
 

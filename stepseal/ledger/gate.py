@@ -14,6 +14,7 @@ from stepseal.access.identity import API_KEY_PREFIX, RESERVED, Identity, token_h
 from stepseal.access.policy import Grant, Policy
 from stepseal.core.attestation import attest
 from stepseal.core.errors import ConfigurationError
+from stepseal.core.ids import MAX_ID_CHARS
 from stepseal.core.values import jsonable
 from stepseal.producers.outgoing import Outgoing, prepare
 
@@ -27,7 +28,7 @@ ACCESS = f"{RESERVED}access"
 
 _CONTROL = b'"kind":"control"'  # In a header's text values, the quotes would be escaped.
 _MAX_TOKEN_CHARS = 16_384
-_MAX_TARGET_CHARS = 8192
+_MAX_TEXT_CHARS = 2**17  # More than the longest query that a server takes.
 _SUBJECTS_PER_RECORD = 5000
 _FAILED_LOGIN_INTERVAL_S = 60  # Strangers must not be able to fill the ledger.
 
@@ -131,11 +132,12 @@ class Gate:
             "agent_id": actor,
             "step_type": "refused" if refusal else "read",
             "name": action,
-            "purpose": purpose,
-            "content": str(refusal) if refusal else None,
+            "purpose": purpose and purpose[:MAX_ID_CHARS],
+            "content": str(refusal)[:_MAX_TEXT_CHARS] if refusal else None,
             "error": refusal.code if refusal else None,
         }
-        target = target and jsonable(target)[:_MAX_TARGET_CHARS]
+        target = target and jsonable(target)[:_MAX_TEXT_CHARS]
+        subjects = [each[:MAX_ID_CHARS] for each in subjects]
         records = []
         for start in range(0, len(used) or 1, _SUBJECTS_PER_RECORD):
             part = used[start : start + _SUBJECTS_PER_RECORD]

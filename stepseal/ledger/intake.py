@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from stepseal.access.errors import ConsentRequired
 from stepseal.access.identity import RESERVED, Identity
 from stepseal.ledger.consenting import Request
+from stepseal.producers.otlp.conventions import labels, labels_only
 from stepseal.producers.otlp.staging import Staging
 from stepseal.producers.outgoing import prepare
 
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LABELS = ("subject_id", "purpose", "classification")
 _RELEASE_INTERVAL_S = 1
 
 
@@ -41,13 +41,13 @@ class Intake:
     def add(self, actor: Actor, spans: Sequence[Span]) -> list[str]:
         """Durable on return. Gives a reason for each span that lacks consent; raises if all do."""
         request = actor._request("write", "ingest")
-        refusal = cache(lambda labels: _refusal(request, *labels))
-        refusals = [refusal(_span_labels(span)) for span in spans]
+        refusals = _refusals(request, [labels(span.resource | span.attributes) for span in spans])
+        # A refused span still labels the rest of its trace, which would otherwise be written with no subject.
+        kept = [labels_only(span) if refused else span for span, refused in zip(spans, refusals, strict=True)]
+        self._staging.add(kept, json.dumps([actor.name, actor.purpose]))
+        self._wake.set()
         if refusals and all(refusals):
             raise ConsentRequired(refusals[0])
-        allowed = [span for span, refused in zip(spans, refusals, strict=True) if not refused]
-        self._staging.add(allowed, json.dumps([actor.name, actor.purpose]))
-        self._wake.set()
         return [reason for reason in refusals if reason]
 
     def close(self) -> None:
@@ -72,8 +72,7 @@ class Intake:
         """A grant may have ended while a span waited. Its steps are dropped, or they would block the writer."""
         name, purpose = json.loads(writer)
         request = Request(self._ledger, Identity(name, ("writer",), authenticated=True), purpose, "ingest")
-        refusal = cache(lambda labels: _refusal(request, *labels))
-        allowed = [step for step in steps if not refusal(tuple(step.get(label) for label in _LABELS))]
+        allowed = [step for step, refused in zip(steps, _refusals(request, steps), strict=True) if not refused]
         for step in allowed:
             if step["session_id"].startswith(RESERVED):  # Too late to refuse.
                 step["session_id"] = "_" + step["session_id"][1:]
@@ -81,16 +80,16 @@ class Intake:
         self._ledger.flush()
 
 
-def _span_labels(span: Span) -> tuple[str | None, ...]:
-    values = (span.attributes.get(f"stepseal.{name}", span.resource.get(f"stepseal.{name}")) for name in _LABELS)
-    return tuple(None if value in (None, "") else str(value) for value in values)
+def _refusals(request: Request, labelled: Sequence[Mapping[str, Any]]) -> list[str | None]:
+    """Why each may not be written, if so. Each distinct refusal is recorded once."""
 
+    @cache
+    def refusal(subject_id: str | None, purpose: str | None, classification: str | None) -> str | None:
+        try:
+            if subject_id is not None:
+                request.cover("ingest", [(subject_id, purpose or request.purpose, classification)], known=True)
+        except ConsentRequired as error:
+            return str(error)
+        return None
 
-def _refusal(request: Request, subject_id: str | None, purpose: str | None, classification: str | None) -> str | None:
-    try:
-        if subject_id is not None:
-            purpose = purpose[:1024] if purpose else request.purpose
-            request.cover("ingest", [(subject_id, purpose, classification)], known=True)
-    except ConsentRequired as error:
-        return str(error)
-    return None
+    return [refusal(*(each.get(name) for name in ("subject_id", "purpose", "classification"))) for each in labelled]

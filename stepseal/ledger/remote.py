@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Rows = list[dict[str, Any]]
 
 _PAGE_ROWS = 1000
+_PAGE_STEPS = 10_000
 
 
 def open_remote(settings: Settings, echo: bool) -> Ledger:
@@ -58,7 +59,7 @@ class RemoteLedger(Ledger):
         steps: list[RecordedStep] = []
         offset = 0
         while offset is not None:
-            page = self._client.json("GET", "sessions", session_id, offset=offset, raw=True)
+            page = self._client.json("GET", "sessions", session_id, limit=_PAGE_STEPS, offset=offset, raw=True)
             steps += map(_step, page["steps"])
             offset = page["next_offset"]
         found = (page[name] for name in ("break_index", "expected_hash", "actual_hash", "problem"))
@@ -76,10 +77,12 @@ class RemoteLedger(Ledger):
     def sessions(self, **options: Any) -> Rows:
         return self._listing("sessions", **options)
 
-    def search(self, text: str, **options: Any) -> Rows:
+    def search(self, text: str, *, progress: object = None, **options: Any) -> Rows:
         return self._listing("search", q=text, **{"limit": 10} | options)
 
-    def flags(self, **options: Any) -> Rows:
+    def flags(self, *, verify: bool | None = None, **options: Any) -> Rows:
+        if verify and options.get("session") is None:  # The server always verifies a session that is named.
+            _needs_the_log()
         return self._listing("flags", **options)
 
     def analyze(self, **filters: Any) -> dict[str, Any]:
@@ -94,7 +97,9 @@ class RemoteLedger(Ledger):
     def key(self, *, checkpoints: bool = False) -> str:
         return str(self._client.json("GET", "checkpoints")["checkpoint_key" if checkpoints else "key"])
 
-    def checkpoint(self) -> str:
+    def checkpoint(self, *, since: str | None = None) -> str:
+        if since is not None:
+            _needs_the_log()
         return "\n".join(self._client.json("GET", "checkpoints")["checkpoints"])
 
     def current_state(self, subject_id: str) -> dict[str, Any]:

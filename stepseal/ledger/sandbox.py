@@ -62,7 +62,9 @@ class Sandbox:
 
     def query(self, actor: Actor, sql: str, parameters: Parameters = None) -> bytes:
         """JSON with `columns`, `rows` and `truncated`. SQL sees every subject, so each query is recorded."""
-        request = actor._request("sql", "sql", sql if not parameters else f"{sql} -- {dumps(jsonable(parameters))!r}")
+        request = actor._request(
+            "sql", "sql", sql if not parameters else f"{sql} -- {dumps(jsonable(parameters)).decode()}"
+        )
         try:
             child = self._idle.get(timeout=1)
         except queue.Empty:

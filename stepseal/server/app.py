@@ -48,8 +48,9 @@ def create_app(
         openapi_url=None,  # Served below, behind a token. FastAPI's own pages would load from a CDN.
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
-        exception_handlers=dict.fromkeys((StepsealError, RequestValidationError, HTTPException), error_response),
     )
+    for kind in (StepsealError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, error_response)
     app.state.ledger, app.state.rate_limit = ledger, RateLimit(requests_per_s)
 
     @app.get("/health", tags=["Operate"])

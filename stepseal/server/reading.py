@@ -71,13 +71,13 @@ def search(actor: Caller, asked: Annotated[schemas.Search, Query()]) -> Response
 
 
 @router.get("/flags", response_model=schemas.Page)
-def list_flags(actor: Caller, asked: Annotated[schemas.Listing, Query()]) -> Response:
-    return page(asked, actor.flags, **asked.filters())
+def list_flags(actor: Caller, asked: Annotated[schemas.FlagListing, Query()]) -> Response:
+    return page(asked, actor.flags, flag=asked.flag, **asked.filters())
 
 
 @router.get("/analysis", response_model=dict[str, Any])
-def analyze(actor: Caller, asked: Annotated[schemas.Filters, Query()]) -> Response:
-    return respond(actor.analyze(**asked.filters()))
+def analyze(actor: Caller, asked: Annotated[schemas.Analysis, Query()]) -> Response:
+    return respond(actor.analyze(terms=asked.terms, top=asked.top, **asked.filters()))
 
 
 @router.get("/state/{subject_id:text}", response_model=schemas.State)

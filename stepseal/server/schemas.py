@@ -50,6 +50,15 @@ class Search(Listing):
     semantic: bool = False
 
 
+class FlagListing(Listing):
+    flag: str | None = Field(default=None, max_length=100)
+
+
+class Analysis(Filters):
+    terms: _Names = []
+    top: int = Field(default=20, ge=1, le=MAX_PAGE_ROWS)
+
+
 class Export(Filters):
     format: Literal["jsonl", "csv", "parquet"] = "jsonl"
 

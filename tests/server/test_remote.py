@@ -68,10 +68,13 @@ def test_any_session_id_survives_the_path(admin, session_id):
     assert admin.report(session_id)["session_id"] == session_id
 
 
-def test_more_steps_than_one_request_holds_are_split_and_paged_back(tmp_path):
-    with Ledger.open(tmp_path) as ledger, running(ledger) as server, server.open("admin") as remote:
-        remote.log_steps(step("long", number) for number in range(10_003))
-        assert [each.content for each in remote.replay_session("long").steps] == list(range(10_003))
+def test_more_steps_than_one_request_holds_are_split_and_paged_back(admin, monkeypatch):
+    for name in ("server.writing.MAX_BATCH_STEPS", "ledger.client._BATCH_STEPS", "ledger.remote._PAGE_STEPS"):
+        monkeypatch.setattr(f"stepseal.{name}", 4)
+    monkeypatch.setattr("stepseal.ledger.remote._PAGE_ROWS", 4)
+    admin.log_steps(step("long", number, "escalation") for number in range(9))
+    assert [each.content for each in admin.replay_session("long").steps] == list(range(9))
+    assert [row["content"] for row in admin.approvals(offset=1, limit=7)] == list(range(1, 8))
 
 
 def test_listings_are_the_same_as_the_ledgers_own(server, admin):
