@@ -14,6 +14,8 @@ import pytest
 from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
+from tests.waiting import until
+
 SCRIPT = Path(__file__).resolve().parents[1] / "infra" / "local_kafka.py"
 IMAGE = "apache/kafka:4.1.1"
 HOST = "127.0.0.1"
@@ -37,6 +39,20 @@ def free_port():
         _ports_given.add(port)
         return port
     raise RuntimeError("found no free port")
+
+
+@contextmanager
+def closed_address():
+    """Yield "host:port" of a broker that is down: the port is held, and refuses connections."""
+    with socket.socket() as held:
+        held.bind((HOST, 0))
+        yield f"{HOST}:{held.getsockname()[1]}"
+
+
+def delete_topic(log, topic):
+    admin = log.admin
+    admin.delete_topics([topic])[topic].result()
+    until(lambda: topic not in admin.list_topics(timeout=30).topics, f"{topic} to go")
 
 
 class LocalBroker:

@@ -4,6 +4,7 @@ import logging
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -105,7 +106,14 @@ def project(
             watch = ProjectorWatch(scraped)
             with serving(watch, metrics_host, metrics_port):
                 logging.getLogger(__name__).info("projecting %s", opened._backend.location)
-                projection.follow(stop, partition, watch.advance)
+                with ThreadPoolExecutor(1, "index") as pool:
+                    indexing = pool.submit(threading.Event.wait if no_index else opened._index_until, stop)
+                    indexing.add_done_callback(lambda _: stop.set())  # A crash there must not go unseen.
+                    try:
+                        projection.follow(stop, partition, watch.advance)
+                    finally:
+                        stop.set()
+                    indexing.result()
 
 
 def status(as_json: shell.JsonOption = False, ledger: shell.LedgerOption = None) -> None:
