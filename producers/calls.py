@@ -154,7 +154,7 @@ class Call:
                 return decode_exception(record)
         except (TypeError, LookupError):
             self.diverge("its recorded exception is malformed")
-        self.diverge(f"it was interrupted ({result.error}) and has no result")
+        return self.diverge(f"it was interrupted ({result.error}) and has no result")
 
     async def wait_if_cancelled(self) -> None:
         """A call that a timeout cancelled waits for the same timeout again."""

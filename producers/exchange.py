@@ -133,7 +133,8 @@ class Exchange:
                 elif ran := waiting.pop(key, None):  # The provider ran it.
                     draft["name"] = draft["metadata"]["tool"] = ran.name
                 draft["metadata"]["recorder"] = "http"
-                call.log(**draft | {"provenance": provenance})
+                draft.pop("provenance", None)
+                call.log(provenance=provenance, **draft)
             for request in waiting.values():
                 call.requests.add(session.session_id, request)
 
@@ -146,8 +147,9 @@ class Exchange:
         for call_id, draft in reported_results(body).items():
             request = session._requests.take(session.session_id, lambda each: each.tool_call_id == call_id)  # noqa: B023
             if request and request.name not in recorded_names:
-                metadata = {"recorder": "http", "tool": request.name, "reported": True}
-                session._write(**draft | {"name": request.name, "metadata": metadata})
+                draft["name"] = request.name
+                draft["metadata"] = {"recorder": "http", "tool": request.name, "reported": True}
+                session._write(**draft)
 
     def _scrub(self, data: bytes) -> bytes:
         for secret in self._secrets:

@@ -49,7 +49,8 @@ def _reply(body: dict[str, Any]) -> Reply:
     reply = Reply(model=body.get("model"), metrics=usage_metrics(body.get("usage") or {}))
     if error := body.get("error"):
         reply.error = str(error.get("message", error) if isinstance(error, dict) else error)
-    said, thought = [], []
+    said: list[str] = []
+    thought: list[str] = []
     for message in messages:
         parts = message["content"] if isinstance(message.get("content"), list) else []
         for block in (message, *parts):
@@ -82,7 +83,7 @@ def _assemble(events: list[dict[str, Any]]) -> dict[str, Any]:
         body = next((event["response"] for event in reversed(events) if "response" in event), {})
         done = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
         body["output"] = body.get("output") or done
-    return body | {"error": event["error"] for event in events if event.get("error")}
+    return body | {"error": next((event["error"] for event in events if event.get("error")), body.get("error"))}
 
 
 def _chat(events: list[dict[str, Any]]) -> dict[str, Any]:

@@ -156,7 +156,8 @@ def _validate(adapter: TypeAdapter[Any], plain: Any) -> Any:
 
 def _family(kind: type) -> Iterator[type]:
     yield kind
-    for child in reversed(type.__subclasses__(kind)):  # Newest first: a reloaded module defines a class again.
+    children: list[type] = type.__subclasses__(kind)
+    for child in reversed(children):  # Newest first: a reloaded module defines a class again.
         yield from _family(child)
 
 

@@ -139,7 +139,8 @@ class Session:
     @property
     def _requests(self) -> Requested:
         """Shared by every block of one session, since an agent may open one for each turn."""
-        owner = current_diversion() or self._diversion or getattr(self._log_step, "__self__", self)
+        ledger = getattr(self._log_step, "__self__", self)
+        owner = current_diversion() or self._diversion or ledger
         return _requested.get(owner) or _requested.setdefault(owner, Requested())
 
     def _log_failure(self, error: BaseException | None) -> None:

@@ -73,8 +73,8 @@ def write(
 def _is_allowed(statement: Any) -> bool:
     if statement.type not in _CHANGES_TABLES:
         return statement.type in _CHANGES_ROWS
-    tokens = duckdb.tokenize(statement.query)  # The first token is past any comment.
-    return bool(tokens and _OF_A_TABLE.match(statement.query.encode()[tokens[0][0] :].decode(errors="replace")))
+    starts = (start for start, kind in duckdb.tokenize(statement.query) if kind != duckdb.token_type.comment)
+    return bool(_OF_A_TABLE.match(statement.query.encode()[next(starts, 0) :].decode(errors="replace")))
 
 
 def _run(db: DuckDBPyConnection, statement: Any, parameters: Parameters) -> int:
@@ -98,7 +98,7 @@ def _tables(db: DuckDBPyConnection) -> dict[str, Contents]:
     for database, schema, name, definition in listed:
         place = ".".join(map(quoted, (database, schema, name)))
         key = name.lower() if (database, schema) == ("memory", "main") else place
-        found[key] = Contents(definition, db.execute(f"FROM {place}").to_arrow_table())
+        found[key] = Contents(definition, db.sql(f"FROM {place}").to_arrow_table())
     return found
 
 

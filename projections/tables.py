@@ -38,7 +38,7 @@ class Version:
             "name": self.name,
             "version": self.version,
             "rows": len(self.rows),
-            "columns": dict(map(tuple, self.columns)),
+            "columns": {column[0]: column[1] for column in self.columns},
             "loaded_at": self.loaded_at,
             "hash": self.hash,
         }

@@ -1,6 +1,5 @@
 """Where two values, or two sessions, differ."""
 
-import os
 import re
 from collections.abc import Iterator
 from itertools import islice, zip_longest
@@ -49,8 +48,10 @@ def _walk(a: Any, b: Any, path: str) -> Iterator[dict[str, Any]]:
 def describe(difference: dict[str, Any], a_label: str, b_label: str) -> str:
     """One line. Long texts are shown from just before the place where they part."""
     a, b = difference["a"], difference["b"]
-    if isinstance(a, str) and isinstance(b, str) and (same := len(os.path.commonprefix([a, b]))) > 60:
-        a, b = f"…{a[same - 30 :]}", f"…{b[same - 30 :]}"
+    if isinstance(a, str) and isinstance(b, str):
+        same = next((index for index, (x, y) in enumerate(zip_longest(a, b)) if x != y), 0)
+        if same > 60:
+            a, b = f"…{a[same - 30 :]}", f"…{b[same - 30 :]}"
     a, b = (each if each == ABSENT else as_line(dumps(each).decode(), 160) for each in (a, b))
     return f"{as_line(difference['path'] or 'value')}: {a_label} {a}, {b_label} {b}"
 

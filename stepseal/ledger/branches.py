@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from stepseal.core.recorded import RecordedStep, Trace
     from stepseal.producers.outgoing import Outgoing
     from stepseal.producers.receipt import Receipt
+    from stepseal.projections.query import Parameters
 
 Rows = list[dict[str, Any]]
 BranchList = list[Branch]
@@ -46,12 +47,12 @@ class Branches:
     def list(self, agent_id: str | None = None) -> BranchList:
         return [branch for branch in self._folder.live() if agent_id in (None, branch.agent_id)]
 
-    def query(self, branch_id: str, sql: str, parameters: query.Parameters = None) -> Rows:
+    def query(self, branch_id: str, sql: str, parameters: Parameters = None) -> Rows:
         """One SELECT, as in `Ledger.query`."""
         with closing(self._connect(branch_id, sql)) as db:
             return query.fetch(query.select(db, sql, parameters))
 
-    def write(self, branch_id: str, sql: str, parameters: query.Parameters = None) -> int:
+    def write(self, branch_id: str, sql: str, parameters: Parameters = None) -> int:
         """Change, make or drop tables; all the statements hold or none does. Returns how many rows they touched."""
         with self._folder.held(branch_id) as branch, closing(self._database(branch, sql)) as db:
             count, changes = branch_sql.write(db, sql, parameters, {*self._versions(branch), *branch._tables})
@@ -167,7 +168,7 @@ class BranchLedger(Ledger):
             if self._owns_main and isinstance(self._main, Ledger):
                 self._main.close()
 
-    def _state(self) -> Branch:
+    def _live_branch(self) -> Branch:
         """Raises once the branch has expired or been discarded."""
         return self._branches._folder.find(self._opened)
 
@@ -175,7 +176,7 @@ class BranchLedger(Ledger):
         if isinstance(diversion := current_diversion(), Playback):
             return diversion.publish(steps)
         # A session of main's can't grow here, so a run that reuses its id gets the branch's name added.
-        suffix = f"@{self._state().name}"
+        suffix = f"@{self._live_branch().name}"
         moved = [
             readdressed(step, step.session_id[: MAX_ID_CHARS - len(suffix)] + suffix)
             if self._length_in_main(step.session_id)

@@ -125,7 +125,7 @@ class Reproducing(Auditing, Writing):
         from stepseal.projections import tables
 
         if branch := self._branch:
-            return branch.branches._versions(branch._state())
+            return branch.branches._versions(branch._live_branch())
         return tables.versions(self._backend.controls.read())
 
     def _publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:

@@ -54,7 +54,7 @@ class Tables:
     def read(self, name: str, *, as_of: str | datetime | None = None) -> Rows:
         """The rows now, or as they stood at a time or when the step with that audit id was received."""
         ledger, name = self._ledger, tables.table_name(name)
-        if as_of is None and (branch := ledger._branch) and name in branch._state()._tables:
+        if as_of is None and (branch := ledger._branch) and name in branch._live_branch()._tables:
             return ledger.query(f"FROM {tables.quoted(name)}")
         if not (loads := ledger._table_versions().get(name)):
             raise NotFound(f"there is no table {name!r}; `stepseal tables list` shows them")
