@@ -25,7 +25,7 @@ T = TypeVar("T")
 _open: ContextVar[tuple[Session, ...]] = ContextVar("stepseal_sessions", default=())
 _diversion: ContextVar[Diversion | None] = ContextVar("stepseal_diversion", default=None)
 _requested: WeakKeyDictionary[object, Requested] = WeakKeyDictionary()  # By where the steps go.
-_entered: list[Session] = []  # In any thread.
+_entered: list[None] = []  # One for each open block, in any thread: a count that needs no lock.
 
 current_diversion = _diversion.get
 
@@ -78,7 +78,7 @@ class Session:
 
     def log_step(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
         receipt = self._write(step_type, content, **fields)
-        kind, name, call_id = step_type.lower(), fields.get("name"), fields.get("tool_call_id")
+        kind, name, call_id = jsonable(step_type).lower(), fields.get("name"), fields.get("tool_call_id")
         if kind == "tool_call" and name:
             self._requests.add(self.session_id, Request(name, call_id, jsonable(fields.get("input"))))
         elif kind == "tool_result":
@@ -111,7 +111,7 @@ class Session:
 
     def __enter__(self) -> Self:
         _open.set((*_open.get(), self))
-        _entered.append(self)
+        _entered.append(None)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -128,7 +128,7 @@ class Session:
 
     def _leave(self) -> None:
         _open.set(_open.get()[:-1])
-        _entered.remove(self)
+        _entered.pop()
 
     def _write(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
         if self._diversion is None or current_diversion() is not None:

@@ -76,8 +76,11 @@ class Rerun(Playback):
         self._latest: Taped | None = None
         self._lanes: set[object] = set()
         self._ran_live: set[str | None] = {None}
+        # A fork holds the same person's data, so it must come under the same consent.
+        about = next((step for step in trace.steps if step.subject_id), None)
+        consent = {name: getattr(about, name) for name in ("subject_id", "purpose", "classification") if about}
         with diverted(self):
-            self.session = Session(log_step, self.session_id, trace.agent_id or "unknown")
+            self.session = Session(log_step, self.session_id, trace.agent_id or "unknown", **consent)
 
     @property
     def unused(self) -> list[RecordedStep]:
@@ -202,6 +205,7 @@ class Fork(Rerun):
         self._at = replaced[-1] if at is None else at
         if type(self._at) is not int or not 0 <= self._at <= len(trace.steps):
             raise InvalidInput(f"at must be a step number from 0 to {len(trace.steps)}")
+        self._kept = list(filter(self._is_kept, self._tape.calls))
         # The two histories are the same up to here.
         shared = min(self._at, replaced[0] - 1) if replaced else self._at
         self._origin = {
@@ -263,7 +267,9 @@ class Fork(Rerun):
         return super()._unmatched(name, arguments)
 
     def _waiting(self) -> list[Taped]:
-        return [taped for taped in super()._waiting() if self._is_kept(taped)]
+        with self._lock:
+            self._kept = [taped for taped in self._kept if not taped.used]
+            return [taped for taped in self._kept if taped.within in self._ran_live]
 
 
 def _title(step: RecordedStep) -> str:

@@ -13,7 +13,6 @@ from stepseal.core.ids import MAX_ID_CHARS, split_audit_id
 from stepseal.ledger import Ledger
 from stepseal.ledger.backend import Backend
 from stepseal.ledger.reproducing import Reproducing, branch_in_use
-from stepseal.producers.calls import Playback
 from stepseal.producers.session import current_diversion, diverted
 from stepseal.projections import branch_sql, catalog, query, tables
 from stepseal.projections.branches import Branch, BranchFolder
@@ -173,7 +172,7 @@ class BranchLedger(Ledger):
         return self._branches._folder.find(self._opened)
 
     def _publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
-        if isinstance(diversion := current_diversion(), Playback):
+        if (diversion := current_diversion()) is not None and not isinstance(diversion, _ToBranch):
             return diversion.publish(steps)
         # A session of main's can't grow here, so a run that reuses its id gets the branch's name added.
         suffix = f"@{self._live_branch().name}"

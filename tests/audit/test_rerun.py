@@ -248,6 +248,14 @@ def test_a_fork_at_no_such_place_is_refused(embedded, where):
     assert len(embedded.query("from sessions")) == 1
 
 
+def test_a_fork_keeps_the_subject_whose_data_it_holds(embedded):
+    with embedded.session("s", "a", subject_id="ann"):
+        report("ann")
+    with embedded.fork("s", at=2, into="f"):
+        report("ann")
+    assert [each.subject_id for each in embedded.replay_session("f").steps] == ["ann"] * 3
+
+
 def test_diff_says_when_one_session_only_ends_sooner(embedded):
     embedded.log_steps([step("a"), step("b"), step("b", "more")])
     parting = embedded.diff("a", "b")["parting"]
