@@ -1,12 +1,22 @@
 """Reading a ledger on Kafka."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from concurrent.futures import wait
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from confluent_kafka import Consumer, IsolationLevel, KafkaError, Message, TopicCollection, TopicPartition
+from confluent_kafka import (
+    Consumer,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    Message,
+    TopicCollection,
+    TopicPartition,
+)
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from stepseal.core.control import Keyring
@@ -27,6 +37,10 @@ _CONSUMER_TUNING = {
     "queued.max.messages.kbytes": 16384,
     "fetch.max.bytes": 4 * 2**20,
 }
+
+
+class _Stalled(Exception):
+    pass
 
 
 class KafkaLog:
@@ -86,11 +100,22 @@ class KafkaLog:
 
     def messages(self, topic: str, partition: int, start: int, end: int) -> Iterator[Message]:
         """Records in [start, end). The ledger is read committed; the steps topic as Faust reads it."""
-        if start >= end:
-            return
-        with self.cluster.errors(), self._consumer(committed=topic == self.cluster.entries_topic) as consumer:
+        deadline = time.monotonic() + self.cluster.timeout_s
+        while start < end:
+            with self.cluster.errors(), suppress(_Stalled):
+                for message in self._consume(topic, partition, start, end):
+                    start, deadline = (message.offset() or 0) + 1, 0
+                    yield message
+                return
+            deadline = deadline or time.monotonic() + self.cluster.timeout_s
+            if time.monotonic() >= deadline:
+                raise self.cluster.unavailable(f"timed out reading {topic}")
+
+    def _consume(self, topic: str, partition: int, start: int, end: int) -> Iterator[Message]:
+        patience_s = min(self.cluster.timeout_s, _ATTEMPT_S)
+        with self._consumer(committed=topic == self.cluster.entries_topic) as consumer:
             consumer.assign([TopicPartition(topic, partition, start)])
-            deadline = time.monotonic() + self.cluster.timeout_s
+            deadline = time.monotonic() + patience_s
             while time.monotonic() < deadline:
                 # consume() waits for a full batch, so ask for no more than there can be.
                 for message in consumer.consume(min(end - start, 2048), 0.005):
@@ -109,17 +134,22 @@ class KafkaLog:
                     if start >= end:
                         return
                     deadline = 0
-                deadline = deadline or time.monotonic() + self.cluster.timeout_s
-            raise self.cluster.unavailable(f"timed out reading {topic}")
+                deadline = deadline or time.monotonic() + patience_s
+            raise _Stalled
 
     def offsets(self, topic: str, partitions: Iterable[int], spec: Any, committed: bool | None = None) -> list[int]:
         if committed is None:
             committed = topic == self.cluster.entries_topic
         asked = {TopicPartition(topic, partition): spec for partition in partitions}
         level = IsolationLevel.READ_COMMITTED if committed else IsolationLevel.READ_UNCOMMITTED
-        answers = self.ask(
-            lambda admin, wait_s: admin.list_offsets(asked, isolation_level=level, request_timeout=wait_s)
-        )
+        attempts = itertools.count()
+
+        def request(admin: AdminClient, wait_s: float) -> Any:
+            if next(attempts):  # A topic that doesn't exist only looks as if it had no leader.
+                admin.describe_topics(TopicCollection([topic]), request_timeout=wait_s)[topic].result()
+            return admin.list_offsets(asked, isolation_level=level, request_timeout=wait_s)
+
+        answers = self.ask(request)
         return [answers[key].offset for key in asked]
 
     def describe(self, topic: str) -> Any:
@@ -134,16 +164,18 @@ class KafkaLog:
             admin = self.admin
             try:
                 with self.cluster.errors():
-                    futures = request(admin, min(max(deadline - time.monotonic(), 0.1), _ATTEMPT_S))
-                    several = isinstance(futures, dict)
-                    if [each for each in (futures.values() if several else [futures]) if each.exception()]:
+                    try:
+                        futures = request(admin, min(max(deadline - time.monotonic(), 0.1), _ATTEMPT_S))
+                        answer = _results(futures)
+                    except KafkaException:
                         admin.poll(0)  # Delivers the cause to the error callback.
-                    answer = {key: each.result() for key, each in futures.items()} if several else futures.result()
+                        raise
                 self.cluster.reached()
                 return answer
             except LogUnavailable:
                 with self._lock:  # An admin client goes on asking a partition's old leader, so take a new one.
                     self._admin = None if self._admin is admin else self._admin
+                self._close_idle()
                 if time.monotonic() + _RETRY_S >= deadline:
                     raise
                 time.sleep(_RETRY_S)
@@ -156,11 +188,14 @@ class KafkaLog:
             return self._admin
 
     def close(self) -> None:
+        self._close_idle()
+        self._admin = None
+
+    def _close_idle(self) -> None:
         with self._lock:
             for consumers in self._idle.values():
                 while consumers:
                     consumers.pop().close()
-            self._admin = None
 
     def group_metadata(self) -> Any:
         """Of the workers' group, but of no member: Faust does the joining, and the producer the fencing."""
@@ -194,14 +229,28 @@ class KafkaLog:
                 "isolation.level": "read_committed" if committed else "read_uncommitted",
             }
             consumer = Consumer(self.cluster.config(_CONSUMER_TUNING, required))
+        sound = True
         try:
             yield consumer
+        except Exception:  # What it knows of leaders and topics may be stale, so the next read gets a new one.
+            sound = False
+            raise
         finally:
-            consumer.unassign()
-            with self._lock:
-                self._idle[committed].append(consumer)
+            if sound:
+                consumer.unassign()
+                with self._lock:
+                    self._idle[committed].append(consumer)
+            else:
+                consumer.close()
 
     def leave_clients(self) -> Any:
         clients = self._admin, self._idle
         self._lock, self._admin, self._idle = threading.Lock(), None, {True: [], False: []}
         return clients
+
+
+def _results(futures: Any) -> Any:
+    if not isinstance(futures, dict):
+        return futures.result()
+    wait(futures.values())  # The client must not be dropped with requests in flight.
+    return {key: future.result() for key, future in futures.items()}

@@ -33,9 +33,11 @@ def one_broker(folder, dice):
 
 @contextmanager
 def three_brokers(folder, dice):
-    with local_cluster(folder) as brokers:
-        with Site.on_kafka(",".join(broker.address for broker in brokers), folder / "site", 3) as site:
-            yield ClusterRig(site, dice, brokers)
+    with (
+        local_cluster(folder) as brokers,
+        Site.on_kafka(",".join(broker.address for broker in brokers), folder / "site", 3) as site,
+    ):
+        yield ClusterRig(site, dice, brokers)
 
 
 SHARES = {embedded: 0.4, one_broker: 0.5, three_brokers: 0.1}
