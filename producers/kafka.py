@@ -59,6 +59,16 @@ class KafkaPublisher:
         self._reset()
         forking.owners.add(self)
 
+    def _reset(self) -> None:
+        self._producer: Producer | None = None
+        self._starting = threading.Lock()
+        self._at_exit: Finalize[None] | None = None
+        self._pending: deque[Receipt] = deque()
+        self._collecting = threading.RLock()
+        self._collected = self._uncollected = 0
+        self._exiting = False
+        self._failure: StepsealError | None = None
+
     def publish(self, steps: Sequence[Outgoing], partition: int | None = None) -> list[Receipt]:
         producer = self._producer
         if producer is None:
@@ -164,16 +174,6 @@ class KafkaPublisher:
                     self._at_exit = Finalize(None, self._flush_at_exit, exitpriority=0)
                 self._producer = producer
             return self._producer
-
-    def _reset(self) -> None:
-        self._producer: Producer | None = None
-        self._starting = threading.Lock()
-        self._at_exit: Finalize[Any, Any] | None = None
-        self._pending: deque[Receipt] = deque()
-        self._collecting = threading.RLock()
-        self._collected = self._uncollected = 0
-        self._exiting = False
-        self._failure: StepsealError | None = None
 
     def _flush_at_exit(self) -> None:
         self._exiting = True

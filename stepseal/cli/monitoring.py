@@ -115,7 +115,7 @@ def serving(watch: WorkerWatch | ProjectorWatch, host: str, port: int | None) ->
         return
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(watch)  # type: ignore[arg-type]
+    registry.register(watch)
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
