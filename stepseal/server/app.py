@@ -14,10 +14,11 @@ from stepseal.core.step import PublishedStep
 from stepseal.ledger import Ledger
 from stepseal.ledger.intake import Intake
 from stepseal.ledger.sandbox import Sandbox, SqlLimits
-from stepseal.server import governing, reading, traces, writing
+from stepseal.server import governing, reading, traces, viewer, writing
 from stepseal.server.guard import GuardedRoute
 from stepseal.server.limits import REQUESTS_PER_S, RateLimit
 from stepseal.server.responses import error_response, respond
+from stepseal.server.viewer_login import Logins
 
 
 def create_app(
@@ -65,6 +66,9 @@ def create_app(
         return respond(_with_step_schema(app.openapi()))
 
     for router in (writing.router, traces.router, reading.router, governing.approvals, governing.admin, described):
+        app.include_router(router)
+    app.state.logins = Logins()
+    for router in viewer.routers:
         app.include_router(router)
     return app
 
