@@ -17,18 +17,16 @@ import pyarrow.compute as pc
 from filelock import FileLock
 
 from stepseal.core.errors import ConfigurationError
-from stepseal.projections import words
-from stepseal.projections.filters import statement
+from stepseal.projections import postings, words
 from stepseal.projections.manifest import Snapshot
 from stepseal.projections.segments import FileName
 from stepseal.projections.unindexed import Mark, steps_in
-from stepseal.stream.keys import sync
 
 PARTITION_SHIFT = 48  # A step's key is its partition, shifted by this, plus its entry index.
 
 _FILE_STEPS = 65_536
 _FILE_BYTES = 64 * 2**20
-_MANIFEST = "words-1.json"  # Renamed whenever words are folded another way, which starts a new index.
+_MANIFEST = "words.json"  # Rename it whenever words are folded another way: that starts a new index.
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -113,20 +111,15 @@ class WordIndex:
     ) -> Piece | None:
         files, steps, total = [], 0, 0
         rows = steps_in(snapshot, start, end, ["session_id", "content", "content_is_json", "reasoning"])
-        with closing(duckdb.connect(config={"temp_directory": str(self.folder / "spill")})) as db:
+        # One thread, to leave the other cores to ingestion.
+        with closing(duckdb.connect(config={"temp_directory": "", "threads": 1})) as db:
             for texts in _batches(_folded(each, snapshot.partition) for each in rows):
                 if stop and stop.is_set():
                     return None
                 path = self.folder / f"{start}-{end}-{secrets.token_hex(4)}.parquet"
-                db.register("texts", texts)
-                try:
-                    db.execute(statement("postings"), {"path": str(path)})
-                except duckdb.IOException as error:
-                    raise OSError(str(error)) from error
-                sync(path)
+                total += postings.write(db, path, texts)
                 files.append(path.name)
                 steps += len(texts)
-                total += pc.sum(pc.list_value_length(texts["words"])).as_py()
                 if progress:
                     first_new = (snapshot.partition << PARTITION_SHIFT) + fresh
                     progress(pc.sum(pc.greater_equal(texts["key"], first_new)).as_py())
@@ -142,6 +135,7 @@ class WordIndex:
         draft.replace(self.folder / _MANIFEST)
         for path in self.folder.glob("*.parquet"):
             if path.name not in live and path.stat().st_mtime <= time.time() - self._grace_s:
+                path.with_suffix(postings.STEPS_SUFFIX).unlink(missing_ok=True)
                 path.unlink()
 
     def paths(self, pieces: Iterable[Piece]) -> list[Path]:

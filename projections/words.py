@@ -54,7 +54,9 @@ def searched_text(content: str | None, content_is_json: bool, reasoning: str | N
     text = content or ""
     if content_is_json and "\\" in text:  # Or "one\ntwo" would hold the word "ntwo".
         text = " ".join(_leaves(_decode(text), keys=True))
-    return text if reasoning is None else "\n".join([text, *_leaves(_decode(reasoning), keys=False)])
+    if reasoning is None:
+        return text
+    return "\n".join([text, *(leaf for leaf in _leaves(_decode(reasoning), keys=False) if leaf != text)])
 
 
 def _decode(text: str) -> Any:
@@ -132,7 +134,7 @@ def snippet(text: str, clauses: Sequence[Clause] = ()) -> dict[str, Any] | None:
 
 
 def _folded_ends(text: str) -> Iterator[int]:
-    return accumulate(len(_FOLDING[ord(char)]) for char in text)
+    return accumulate(map(len, map(_FOLDING.__getitem__, map(ord, text))))
 
 
 def _highlights(piece: str, clauses: Sequence[Clause]) -> list[list[int]]:

@@ -21,7 +21,7 @@ WITH checked AS NOT MATERIALIZED (
 ), outline AS MATERIALIZED (
     SELECT
         session_id, step_number, agent_id, step_type, stage, created_at, tool_call_id, attested_by, intact,
-        unhex(hash) AS hash, unhex(prev_hash) AS prev_hash,
+        hash(hash) AS own_link, if(prev_hash IS NULL, NULL, hash(prev_hash)) AS back_link,
         step_type = 'tool_call' AS is_call,
         -- What a person says in a chat is recorded as an observation, but answers no call.
         step_type = 'tool_result' OR (step_type = 'error' AND tool_call_id IS NOT NULL) OR (
@@ -31,7 +31,6 @@ WITH checked AS NOT MATERIALIZED (
             THEN coalesce(name, metadata ->> '$.tool') END AS tool,
         coalesce('id ' || tool_call_id, 'name ' || tool, '') AS pairing,
         CASE WHEN step_type IN ('tool_call', 'tool_result') THEN input END AS arguments,
-        CASE WHEN step_type = 'tool_call' THEN metadata ->> '$.requested_input' END AS requested,
         coalesce(
             json_type(reasoning) = 'VARCHAR'
             OR len(list_filter(json_keys(reasoning), lambda key: key NOT IN ('decision', 'confidence'))) > 0, false
@@ -67,12 +66,15 @@ walked AS MATERIALIZED (
         session_id, step_number, step_type, is_call, tool, attested_by, intact,
         coalesce(unpaired, false) AS unpaired,
         (is_call OR is_answer) AND unpaired IS NULL AS paired,
-        lag(step_type) OVER turn AS previous_type,
+        -- The recorder's own steps are not the agent's doing.
+        step_type IN ('tool_start', 'model_call', 'fork') AS aside,
+        lag(if(aside, NULL, step_type) IGNORE NULLS) OVER turn AS previous_type,
         lag(step_number, 1, 0) OVER turn AS previous_number,
-        prev_hash IS NOT DISTINCT FROM lag(hash) OVER turn AS linked,
+        back_link IS NOT DISTINCT FROM lag(own_link) OVER turn AS linked,
         epoch_us(created_at) - epoch_us(lag(created_at) OVER turn) AS pause_us,
         count(*) FILTER (step_type IN ('observation', 'tool_result')) OVER turn AS observations,
-        bool_or(gives_reasons OR step_type IN ('reasoning', 'planning', 'hypothesis', 'evaluation')) OVER turn AS reasoned
+        bool_or(gives_reasons OR step_type IN ('reasoning', 'planning', 'hypothesis', 'evaluation', 'model_result'))
+            OVER turn AS reasoned
     FROM outline LEFT JOIN unpaired USING (session_id, step_number)
     WINDOW turn AS (PARTITION BY session_id ORDER BY step_number ROWS UNBOUNDED PRECEDING)
 ), whole AS MATERIALIZED (
@@ -82,39 +84,60 @@ walked AS MATERIALIZED (
         bool_or(step_type = 'session_end') AS ended,
         epoch(now()) - epoch(max(created_at)) >= flag_limit('idle_s') AS idle
     FROM outline GROUP BY session_id
-), runs AS (
+), runs AS MATERIALIZED (
     SELECT *, max(CASE WHEN step_type IS DISTINCT FROM previous_type THEN step_number END)
         OVER (PARTITION BY session_id ORDER BY step_number ROWS UNBOUNDED PRECEDING) AS run_start
-    FROM (SELECT session_id, step_number, step_type, previous_type, paired FROM walked)
+    FROM (SELECT session_id, step_number, step_type, previous_type, paired FROM walked WHERE NOT aside)
+), loops AS (
+    SELECT session_id, run_start FROM runs WHERE step_type <> 'model_result' GROUP BY session_id, run_start
+    HAVING count(*) >= flag_limit('loop_steps') AND NOT bool_and(paired)
 ),
 
 thoughts AS MATERIALIZED (
     SELECT
-        session_id, step_number, length(trim(coalesce(content, ''), E' \t\r\n')) AS chars,
-        list_distinct(list_transform(list_filter(string_split(
-            replace(replace(replace(replace(replace(replace(
-                lower(content), E'\n', ' '), '. ', ' '), ',', ' '), '!', ' '), '?', ' '), ':', ' ').rtrim('.'), ' '
-        ), lambda word: word <> ''), lambda word: hash(word))) AS words,
-        row_number() OVER (PARTITION BY session_id ORDER BY step_number) AS nth
+        session_id, step_number,
+        -- Trimming is slow, and changes no verdict on a long text.
+        if(strlen(content) > 200 + 4 * flag_limit('shallow_chars'), length(content),
+            length(trim(coalesce(content, ''), E' \t\r\n'))) AS chars,
+        lower(content || ' ').replace(E'\n', ' ').replace('. ', ' ').replace(',', '').replace('!', '').replace('?', '') AS plain
     FROM checked
-    WHERE step_type = 'reasoning' AND (metadata ->> '$.redacted') IS DISTINCT FROM 'true'
+    WHERE step_type = 'reasoning' AND NOT coalesce(contains(metadata, '"redacted":true'), false)
+), sketches AS MATERIALIZED (
+    -- A bit for each word: comparing these rules out nearly every pair before their words are compared.
+    SELECT session_id, step_number, digest, sketch, row_number() OVER (PARTITION BY session_id ORDER BY step_number) AS nth
+    FROM (
+        SELECT session_id, step_number, hash(plain) AS digest,
+            list_bit_or(list_transform(string_split(plain, ' '), lambda word: 1::HUGEINT << (hash(word) % 126)::HUGEINT)) AS sketch
+        FROM thoughts WHERE chars > 0
+    )
+), alike AS MATERIALIZED (
+    SELECT session_id, a.step_number, b.step_number AS earlier
+    FROM (SELECT *, nth - unnest([1, 2, 3, 4, 5]) AS other FROM sketches) a
+    JOIN (SELECT *, nth AS other FROM sketches) b USING (session_id, other)
+    WHERE bit_count(a.sketch & b.sketch) >= (flag_limit('similarity') - 0.15) * bit_count(a.sketch | b.sketch)
+), compared AS MATERIALIZED (
+    SELECT alike.*,
+        list_filter(string_split(a.plain, ' '), lambda word: word <> '') AS these,
+        list_filter(string_split(b.plain, ' '), lambda word: word <> '') AS those
+    FROM alike JOIN thoughts a USING (session_id, step_number)
+    JOIN thoughts b ON b.session_id = alike.session_id AND b.step_number = earlier
 ), repeats AS (
-    -- The same words anywhere earlier, or nearly the same in one of the five thoughts before.
-    SELECT session_id, step_number, min(step_number) OVER (PARTITION BY session_id, len(words), list_sum(words)) AS earlier
-    FROM thoughts WHERE len(words) > 0
-    QUALIFY earlier < step_number
+    -- The same text anywhere earlier, or nearly the same words in one of the five thoughts before.
+    SELECT session_id, step_number, min(step_number) OVER (PARTITION BY session_id, digest) AS earlier
+    FROM sketches QUALIFY earlier < step_number
     UNION ALL
-    SELECT a.session_id, a.step_number, b.step_number
-    FROM (SELECT *, nth - unnest([1, 2, 3, 4, 5]) AS other FROM thoughts) a
-    JOIN thoughts b ON a.session_id = b.session_id AND a.other = b.nth
-    WHERE CASE WHEN least(len(a.words), len(b.words)) >= flag_limit('similarity') * greatest(len(a.words), len(b.words), 1)
-        THEN (len(a.words) + len(b.words)) >= (1 + flag_limit('similarity')) * list_unique(a.words || b.words) END
+    SELECT session_id, step_number, earlier FROM compared
+    WHERE len(list_intersect(these, those)) / greatest(list_unique(these || those), 1) >= flag_limit('similarity')
 ),
 
 -- Measured against all of the agent's sessions, not only those being checked.
 durations AS (
     SELECT session_id, duration_s, median(duration_s) OVER agent AS usual_s, count(*) OVER agent AS compared
-    FROM sessions WHERE step_count > 1
+    FROM (
+        SELECT session_id, arg_min(agent_id, step_number) AS agent_id,
+            (epoch_us(max(created_at)) - epoch_us(min(created_at))) / 1e6 AS duration_s
+        FROM steps GROUP BY session_id HAVING count(*) > 1
+    )
     WINDOW agent AS (PARTITION BY agent_id)
 ),
 
@@ -136,24 +159,23 @@ bursts AS MATERIALIZED (
 ),
 
 found (session_id, step_number, flag, detail) AS (
-    SELECT session_id, run_start + flag_limit('loop_steps')::BIGINT - 1, 'LOOP_DETECTED',
+    SELECT session_id, list_sort(list(step_number))[flag_limit('loop_steps')::BIGINT], 'LOOP_DETECTED',
         concat(count(*), ' ', any_value(step_type), ' steps in a row, from step ', run_start)
-    FROM runs WHERE step_type IS NOT NULL GROUP BY session_id, run_start
-    HAVING count(*) >= flag_limit('loop_steps') AND NOT bool_and(paired)
+    FROM runs SEMI JOIN loops USING (session_id, run_start) GROUP BY session_id, run_start
     UNION ALL
     SELECT session_id, step_number, 'CIRCULAR_REASONING', concat('nearly the words of step ', min(earlier))
     FROM repeats GROUP BY session_id, step_number
     UNION ALL
     SELECT session_id, list_sort(list(step_number))[flag_limit('tool_calls')::BIGINT], 'EXCESSIVE_TOOL_CALLS',
         concat(count(*), ' calls with no observation between them, from step ', min(step_number))
-    FROM walked WHERE is_call GROUP BY session_id, observations
+    FROM walked WHERE is_call AND session_id IN (SELECT session_id FROM unpaired) GROUP BY session_id, observations
     HAVING count(*) >= flag_limit('tool_calls') AND bool_or(unpaired)
     UNION ALL
     SELECT session_id, step_number, 'TOOL_WITHOUT_OBSERVATION',
         concat(coalesce(tool, 'the call'), ' had no answer when the session ', if(ended, 'ended', 'went idle'))
     FROM walked JOIN whole USING (session_id) WHERE is_call AND unpaired AND (ended OR idle)
     UNION ALL
-    SELECT session_id, step_number, 'MISSING_OBSERVATION', concat('concluded straight after the call in step ', previous_number)
+    SELECT session_id, step_number, 'MISSING_OBSERVATION', 'concluded straight after a call, without its result'
     FROM walked WHERE step_type = 'conclusion' AND previous_type = 'tool_call'
     UNION ALL
     SELECT session_id, step_number, 'NO_REASONING_BEFORE_CONCLUSION', 'no step so far gives a reason'
@@ -197,19 +219,24 @@ found (session_id, step_number, flag, detail) AS (
             = list_sort(regexp_extract_all(asked.arguments, '\[[^\[\]{}]*\]'))
     )
     UNION ALL
-    -- A call that came from a trace holds both in one step.
-    SELECT session_id, step_number, 'ARGUMENTS_CHANGED',
-        concat('asked for ', "left"(requested, 200), ', and ', coalesce(tool, 'the tool'), ' ran with ', "left"(arguments, 200))
-    FROM outline WHERE requested IS NOT NULL
+    -- The recorder and the mapping of traces have compared the two already, and put both in one step.
+    SELECT session_id, step_number, 'ARGUMENTS_CHANGED', concat(
+        'asked for ', "left"(coalesce(metadata ->> '$.requested_input', metadata ->> '$.asked'), 200),
+        ', and ', coalesce(name, 'the tool'), ' ran with ', "left"(input, 200)
+    )
+    FROM checked
+    WHERE step_type IN ('tool_call', 'tool_start') AND (
+        (contains(metadata, '"requested_input"') AND (metadata ->> '$.requested_input') IS NOT NULL)
+        OR (contains(metadata, '"arguments_changed"') AND (metadata ->> '$.arguments_changed') <> '[]')
+    )
     UNION ALL
     SELECT session_id, step_number, 'UNATTRIBUTED_APPROVAL',
         coalesce('written by ' || attested_by || ', not as an approver', 'nothing attests to who decided')
     FROM walked WHERE step_type = 'human_decision' AND NOT coalesce(starts_with(attested_by, 'approver:'), false)
     UNION ALL
-    -- A reader may be shown only some of a session's steps, so a gap is not a break here.
     SELECT session_id, min(step_number), 'CHAIN_BROKEN',
         arg_min(if(intact, 'it does not follow the step before it', 'its content was altered'), step_number)
-    FROM walked WHERE NOT intact OR previous_number = step_number OR (previous_number = step_number - 1 AND NOT linked)
+    FROM walked WHERE NOT intact OR previous_number <> step_number - 1 OR NOT linked
     GROUP BY session_id
 )
 SELECT session_id, step_number, flag, detail, cause, remedy, agent_id, step_type, stage, created_at

@@ -68,9 +68,8 @@ def _findings(ledger: Ledger, trace: Trace) -> list[dict[str, Any]] | None:
 def _print_notes(trace: Trace, findings: Sequence[Mapping[str, Any]] | None) -> None:
     counts = Counter(step.step_type for step in trace.steps)
     say("\nNotes", "bold")
-    say(
-        f"  Reasoning steps: {counts['reasoning']:,}. Tool calls: {counts['tool_call']:,}. Escalations: {counts['escalation']:,}."
-    )
+    kinds = {"Reasoning steps": "reasoning", "Tool calls": "tool_call", "Escalations": "escalation"}
+    say("  " + " ".join(f"{title}: {counts[kind]:,}." for title, kind in kinds.items()))
     for finding in findings or ():
         say(f"  Step {finding['step_number']}: {finding['flag']}, {as_line(finding['detail'], _BRIEF_CHARS)}")
     say("\nRecommendations", "bold")

@@ -66,6 +66,7 @@ class Investigating(Auditing, Writing):
         from stepseal.projections.filters import page
         from stepseal.projections.word_index import WordIndex
 
+        self._refuse_on_branch("search")
         text, paging, backend = jsonable(words.check_query(text)), page(limit, offset), self._backend
         if semantic:
             vectors = self._vectors()
@@ -134,6 +135,7 @@ class Investigating(Auditing, Writing):
         from stepseal.projections.alerts import Alerts
         from stepseal.projections.webhook import Webhook
 
+        self._refuse_on_branch("watch")
         backend, webhook, stop, rules = self._backend, Webhook(url, secret), stop or threading.Event(), rules or {}
         if not (0 < interval_s <= 86_400 and 0 <= settle_s <= 86_400 and all(rules)):
             raise InvalidInput(
@@ -190,6 +192,7 @@ class Investigating(Auditing, Writing):
         """The `last` matching steps, then each new one until stopped."""
         from stepseal.projections import listings
 
+        self._refuse_on_branch("tail")
         starts: list[int] | None = None
         while True:
             ends = [snapshot.manifest.rows for snapshot in self._backend.snapshots()]
@@ -265,6 +268,11 @@ class Investigating(Auditing, Writing):
                 if trace.problem:
                     breaks.append(Break(session_id, (trace.break_index or 0) + 1, trace.problem))
         return breaks
+
+    def _refuse_on_branch(self, what: str) -> None:
+        """Indexes and positions are main's, so a branch's own steps would be missed in silence."""
+        if getattr(self, "_branch", None):
+            raise InvalidInput(f"{what} works on the main ledger; on a branch, query `steps` or `flags` in SQL")
 
     def _semantic(self) -> SemanticSettings:
         from stepseal.projections.flags import read_setting

@@ -1,0 +1,205 @@
+import re
+import sqlite3
+from collections import Counter
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from stepseal import ConfigurationError, InvalidInput, Ledger
+from stepseal.producers.importers.formats import Options
+from stepseal.producers.importers.load import import_file
+from tests.sites import step
+
+LONG_AGO = datetime(2024, 1, 1, tzinfo=UTC)
+THOUGHT = "The applicant has a thin credit file and a stable income, so I should check the bureau again"
+
+
+def s(step_type, content="text", **fields):
+    return {"step_type": step_type, "content": content, **fields}
+
+
+def call(id=None, name="lookup", **fields):
+    return s("tool_call", name=name, tool_call_id=id, **fields)
+
+
+def result(id=None, name="lookup", **fields):
+    return s("tool_result", name=name, tool_call_id=id, **fields)
+
+
+THINK, SEE, END, CONCLUDE = s("reasoning", THOUGHT), s("observation"), s("session_end", "done"), s("conclusion")
+OTHER = [
+    s("reasoning", f"{word} is an altogether new idea of {len(word)}{word}")
+    for word in ["ab", "cde", "fghi", "j", "klmno", "pq"]
+]
+IDS = [str(n) for n in range(12)]
+
+# Each session, and every finding that it should have.
+CASES = {
+    "sound": ([SEE, THINK, call("1"), result("1"), CONCLUDE, END], []),
+    "three in a row": (OTHER[:3], []),
+    "six in a row": (OTHER, [(4, "LOOP_DETECTED")]),
+    "parallel, answered": ([*map(call, IDS), *map(result, reversed(IDS)), END], []),
+    "parallel, observed": ([call()] * 5 + [SEE] * 5 + [END], []),
+    "parallel, one lost": (
+        [*map(call, "abcd"), *map(result, "acd"), END],
+        [(2, "TOOL_WITHOUT_OBSERVATION"), (4, "LOOP_DETECTED")],
+    ),
+    "ten calls": ([call()] * 10, [(4, "LOOP_DETECTED"), (10, "EXCESSIVE_TOOL_CALLS")]),
+    "nine calls": ([call()] * 9, [(4, "LOOP_DETECTED")]),
+    "ten answered in turn": ([call("1"), result("1")] * 10 + [END], []),
+    "repeated": ([THINK, SEE, s("reasoning", THOUGHT.upper() + "!")], [(3, "CIRCULAR_REASONING")]),
+    "nearly repeated": ([THINK, SEE, s("reasoning", THOUGHT.replace("again", "anew"))], [(3, "CIRCULAR_REASONING")]),
+    "repeated much later": ([THINK, *(x for each in OTHER for x in (SEE, each)), THINK], [(14, "CIRCULAR_REASONING")]),
+    "still waiting": ([call("1")], []),
+    "went idle": ([call("1", created_at=LONG_AGO)], [(1, "TOOL_WITHOUT_OBSERVATION")]),
+    "id reused": ([call("1"), THINK, call("1"), result("1"), END], [(1, "TOOL_WITHOUT_OBSERVATION")]),
+    "result without a name": ([call("1"), s("tool_result"), END], []),
+    "result before its call": ([result("1"), call("1"), END], [(2, "TOOL_WITHOUT_OBSERVATION")]),
+    "user spoke": ([call(), s("observation", metadata={"role": "user"}), END], [(1, "TOOL_WITHOUT_OBSERVATION")]),
+    "hasty": ([THINK, call(), CONCLUDE], [(3, "MISSING_OBSERVATION")]),
+    "no reasons": ([SEE, CONCLUDE, THINK], [(2, "NO_REASONING_BEFORE_CONCLUSION")]),
+    "own reasons": ([s("conclusion", reasoning={"considerations": ["income"]})], []),
+    "confidence is no reason": (
+        [s("conclusion", reasoning={"confidence": 1})],
+        [(1, "NO_REASONING_BEFORE_CONCLUSION")],
+    ),
+    "shallow": ([s("reasoning", "x" * 19 + "  "), s("reasoning", "y" * 20)], [(1, "SHALLOW_REASONING")]),
+    "unsure": ([THINK, s("conclusion", reasoning={"confidence": 0.4})], [(2, "MISSING_ESCALATION")]),
+    "unsure in words": ([THINK, s("conclusion", {"confidence": "Low"})], [(2, "MISSING_ESCALATION")]),
+    "unsure in percent": ([THINK, s("conclusion", metadata={"confidence": "45%"})], [(2, "MISSING_ESCALATION")]),
+    "sure in percent": ([THINK, s("conclusion", metadata={"confidence": 95})], []),
+    "escalated": ([THINK, s("conclusion", reasoning={"confidence": 0.4}), s("escalation")], []),
+    "other arguments": ([call("1", input={"n": 5}), result("1", input={"n": 500})], [(2, "ARGUMENTS_CHANGED")]),
+    "swapped arguments": ([call(input={"to": [1, 2]}), result(input={"to": [2, 1]})], [(2, "ARGUMENTS_CHANGED")]),
+    "keys in another order": ([call(input={"a": 1, "b": 2}), result(input={"b": 2, "a": 1})], []),
+    "answered out of order": ([call(input=1), call(input=2), result(input=2), result(input=1)], []),
+    "traced change": ([call(input=2, metadata={"requested_input": 1}), result()], [(1, "ARGUMENTS_CHANGED")]),
+    "recorded change": (
+        [call("1"), s("tool_start", metadata={"arguments_changed": ["n"], "asked": {"n": 1}}), result("1")],
+        [(2, "ARGUMENTS_CHANGED")],
+    ),
+    "recorded chat": ([s("model_call"), s("model_result", "Hi")] * 5 + [CONCLUDE], []),
+    "claimed approval": ([s("human_decision", {"by": "dana"})], [(1, "UNATTRIBUTED_APPROVAL")]),
+}
+
+
+def log(ledger, session_id, steps, agent_id="agent"):
+    ledger.log_steps([{"session_id": session_id, "agent_id": agent_id, **each} for each in steps])
+
+
+def pairs(rows):
+    return [(row["step_number"], row["flag"]) for row in rows]
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    with Ledger.open(tmp_path_factory.mktemp("flags")) as ledger:
+        for name, (steps, _) in CASES.items():
+            log(ledger, name, steps, name)
+        yield ledger, ledger.flags()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_session_has_exactly_its_findings(cases, name):
+    rows = [row for row in cases[1] if row["session_id"] == name]
+    assert pairs(rows) == CASES[name][1]
+    assert all(row["detail"] and row["cause"] and row["remedy"] for row in rows)
+
+
+def test_a_stock_client_sees_the_same_findings_and_can_set_a_threshold(cases):
+    ledger, findings = cases
+    with duckdb.connect(ledger._backend.projection_folder() / "catalog.duckdb", read_only=True) as db:
+        rows = db.sql("select session_id, step_number, flag from flags").fetchall()
+        assert sorted(rows) == sorted((row["session_id"], row["step_number"], row["flag"]) for row in findings)
+        db.execute("set variable loop_steps = 3")
+        assert db.sql("select step_number from flags where session_id = 'three in a row'").fetchall() == [(3,)]
+
+
+def test_findings_are_chosen_by_flag_and_paged(cases):
+    ledger, findings = cases
+    loops = [row for row in findings if row["flag"] == "LOOP_DETECTED"]
+    assert ledger.flags(flag="loop_detected", limit=2, offset=1, verify=False) == loops[1:3]
+    with pytest.raises(InvalidInput, match="the flags are ABNORMAL_DURATION"):
+        ledger.flags(flag="LOOP", verify=False)
+
+
+def test_a_slow_session_is_judged_by_its_own_agent_and_flagged_after_its_longest_pause(ledger):
+    def timed(*seconds):
+        return [s(f"t{n}", created_at=LONG_AGO + timedelta(seconds=each)) for n, each in enumerate(seconds)]
+
+    for n in range(4):
+        log(ledger, f"quick {n}", timed(0, 2), "quick")
+        log(ledger, f"patient {n}", timed(0, 60), "patient")
+    log(ledger, "nearly", timed(0, 19), "quick")
+    log(ledger, "stuck", timed(0, 1, 20, 21), "quick")
+    assert [(row["session_id"], row["step_number"]) for row in ledger.flags()] == [("stuck", 3)]
+    assert pairs(ledger.flags(session="stuck")) == [(3, "ABNORMAL_DURATION")]
+
+
+def test_settings_change_thresholds_and_add_conditions_and_rules(tmp_path):
+    settings = {
+        "shallow_chars": 200,
+        "borderline": "(metadata ->> 'score')::INT BETWEEN 580 AND 620 -- policy 7",
+        "rules": {
+            "LARGE": {
+                "sql": "select *, 'é; big' as detail from steps where content = 'large'; -- ok",
+                "remedy": "Ask.",
+            },
+            "SEEN": "select session_id, step_number from steps where step_type = 'observation'",
+        },
+    }
+    with Ledger.open(tmp_path, flags=settings) as ledger:
+        log(ledger, "near", [s("observation", "large", metadata={"score": 600}), THINK, CONCLUDE])
+        log(ledger, "clear", [s("planning", metadata={"score": 800}), CONCLUDE])
+        rows = ledger.flags()
+        assert pairs(rows) == [(1, "LARGE"), (1, "SEEN"), (2, "SHALLOW_REASONING"), (3, "MISSING_ESCALATION")]
+        assert (rows[0]["detail"], rows[0]["remedy"]) == ("é; big", "Ask.")
+        assert ledger.flags(flag="LARGE", session="near") == rows[:1]
+        assert ledger.query("select count(*) n from FLAGS") == [{"n": 4}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"loop": 3}, "loop: Extra"),
+        ({"loop_steps": 0}, "loop_steps"),
+        ({"borderline": "nonsense > 1"}, "borderline condition"),
+        ({"rules": {"R": "select 1"}}, "must select session_id and step_number"),
+        ({"rules": {"R": "drop view steps"}}, "one SELECT"),
+    ],
+)
+def test_a_bad_setting_is_named_and_spoils_no_other_query(tmp_path, settings, message):
+    with Ledger.open(tmp_path, flags=settings) as ledger:
+        with pytest.raises(ConfigurationError, match=message):
+            ledger.flags()
+        assert ledger.sessions() == []
+
+
+@pytest.mark.parametrize("projected_first", [False, True])
+def test_an_altered_step_is_flagged(embedded, projected_first):
+    embedded.log_steps([step(content=text) for text in ("one", "two", "three")] + [step("other")])
+    if projected_first:
+        assert embedded.flags() == []
+    with closing(sqlite3.connect(embedded._backend.folder / "ledger.db")) as db, db:
+        for (name,) in db.execute("select name from sqlite_master where type = 'trigger'").fetchall():
+            db.execute(f"drop trigger {name}")
+        db.execute("update entries set body = cast(replace(cast(body as text), '\"two\"', '\"2\"') as blob)")
+    assert pairs(embedded.flags()) == pairs(embedded.flags(session="s")) == [(2, "CHAIN_BROKEN")]
+    assert pairs(embedded.flags(verify=False)) == ([] if projected_first else [(2, "CHAIN_BROKEN")])
+
+
+def test_the_table_of_tau_runs_in_the_docs_is_what_is_measured(embedded, data):
+    for name in ("tau-airline-gpt4o", "tau2-airline-toolorchestra"):
+        import_file(embedded, data / "chat" / f"{name}.json", Options(agent=name))
+    outcomes = {row["session_id"]: row["outcome"] for row in embedded.sessions()}
+    flagged = {(row["flag"], row["session_id"]) for row in embedded.flags(verify=False)}
+    counts = Counter((flag, outcomes[session_id]) for flag, session_id in flagged)
+    page = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
+    table = re.findall(r"^\| `(\w+)` \| (\d+) [^|]*\| (\d+) [^|]*\|$", page, re.MULTILINE)
+    assert len(table) == 12
+    assert counts == Counter(
+        {(row[0], name): int(row[n]) for row in table for n, name in ((1, "failure"), (2, "success"))}
+    )
