@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from stepseal.core.errors import InvalidInput
 from stepseal.core.ids import keyed_step_id
 from stepseal.core.step import Step, check_size, check_step
-from stepseal.core.values import dumps, jsonable, to_datetime
+from stepseal.core.values import dumps, jsonable_fields, to_datetime
 
 _FIELDS = frozenset(Step.model_fields)
 
@@ -29,9 +29,7 @@ def prepare(step: Step | Mapping[str, Any]) -> Outgoing:
         unknown = ", ".join(sorted(repr(name) for name in step if name not in _FIELDS))
         raise InvalidInput(f"a step has no field {unknown}; put fields of your own in metadata")
 
-    fields = jsonable(step)
-    if None in fields.values():
-        fields = {name: value for name, value in fields.items() if value is not None or name == "content"}
+    fields = jsonable_fields(step)
     if "created_at" in fields:
         try:
             fields["created_at"] = to_datetime(step["created_at"]).isoformat()
@@ -49,4 +47,4 @@ def prepare(step: Step | Mapping[str, Any]) -> Outgoing:
     fields["logged_at"] = time_ns() // 1000
     body = dumps(fields)
     check_size(body)
-    return Outgoing(fields["session_id"], step_id, body)
+    return tuple.__new__(Outgoing, (fields["session_id"], step_id, body))  # Skips a Python-level call.

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Callable, Sequence
@@ -27,6 +28,10 @@ SQL = Path(__file__).parent / "sql"
 
 _STAMP = "catalog.stamp"  # Says which views and files the catalog was written for.
 _EMPTY = "empty.parquet"  # Gives the views their columns while there are no segments.
+_OPTIONAL_VIEW = re.compile(
+    r"^CREATE VIEW (sessions|tool_calls|rejected|subject_facts|access_log) AS.*?;$", re.DOTALL | re.MULTILINE
+)
+_INDIRECT = re.compile(r"flags|query|show|describe|information_schema|duckdb_|pragma|pg_|sqlite_", re.IGNORECASE)
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _FILE_FORMAT: dict[str, Any] = {"storage_compatibility_version": "v1.2.0", "default_block_size": 16384, "threads": 1}
 
@@ -43,12 +48,21 @@ def _views() -> str:
     return "\n".join(path.read_text() for path in sorted(SQL.glob("views*.sql")))
 
 
+def _views_for(sql: str) -> str:
+    """Planning a view takes longer than many queries do, so leave out those that `sql` can't reach."""
+    if not sql or _INDIRECT.search(sql):
+        return _views()
+    return _OPTIONAL_VIEW.sub(lambda view: view[0] if view[1] in sql.lower() else "", _views())
+
+
 def literal(text: str | Path) -> str:
     """Definitions of views and macros take no bound parameters."""
     return "'" + str(text).replace("'", "''") + "'"
 
 
-def connect(folder: Path, snapshots: Sequence[Snapshot], sizes: Sequence[int] | None = None) -> "DuckDBPyConnection":
+def connect(
+    folder: Path, snapshots: Sequence[Snapshot], sizes: Sequence[int] | None = None, sql: str = ""
+) -> "DuckDBPyConnection":
     """A private in-memory database with the views. `sizes` shows each partition as it was at that size."""
     db = _duckdb(":memory:", temp_directory=f"{tempfile.gettempdir()}/stepseal-{secrets.token_hex(8)}")
     db.execute("SET parquet_metadata_cache = true")
@@ -57,7 +71,7 @@ def connect(folder: Path, snapshots: Sequence[Snapshot], sizes: Sequence[int] | 
         source += f" WHERE entry_index < {[int(size) for size in sizes]}[partition + 1]"
     # Creating a view reads its files, so the real ones are put in last.
     db.execute(f"CREATE MACRO segment_files() AS [{literal(_escaped(folder / _EMPTY))}]")
-    db.execute(f"CREATE VIEW entries AS {source}; {_views()}")
+    db.execute(f"CREATE VIEW entries AS {source}; {_views_for(sql)}")
     if files := [literal(_escaped(file)) for snapshot in snapshots for file in snapshot.files]:
         db.execute(f"CREATE OR REPLACE MACRO segment_files() AS [{','.join(files)}]")
     return db

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 from msgspec import Raw
-from msgspec.structs import astuple
 
 from stepseal.core.attestation import attested_writer
 from stepseal.core.control import Keyring
@@ -46,6 +46,12 @@ class _Body(msgspec.Struct, gc=False):
     provenance: Raw = _ABSENT
 
 
+class _TextBody(_Body, gc=False):
+    """Most content is text, which this reads in one pass."""
+
+    content: str = _ABSENT  # type: ignore[assignment]
+
+
 _TEXT = _Body.__struct_fields__[7:16]
 _JSON = _Body.__struct_fields__[16:]
 _TIME = pa.timestamp("us", "UTC")
@@ -77,66 +83,69 @@ SCHEMA = pa.schema(
     }
 )
 
-_NO_BODY = astuple(_Body())
+_NO_BODY = _Body()
 _decode_body = msgspec.json.Decoder(_Body).decode
-_decode_text = msgspec.json.Decoder(str).decode
+_decode_text_body = msgspec.json.Decoder(_TextBody).decode
 
 
 def to_rows(headers: Sequence[Header], leaves: Sequence[bytes], entries: Sequence[Entry], keyring: Keyring) -> pa.Table:
     """One row an entry. A body that isn't the one sealed gives `intact` false, and fills no column."""
     if not entries:
         return SCHEMA.empty_table()
-    bodies, intact, contents, is_json, created = [], [], [], [], []
+    steps, intact, created = [], [], []
     for header, entry in zip(headers, entries, strict=True):
-        body, content, structured, micros = _NO_BODY, None, False, header.received_ms * 1000
+        step, micros = _NO_BODY, header.received_ms * 1000
         sound = sha256(entry.body).hexdigest() == header.body_sha256
         if sound and header.kind in ("step", "conflict"):
             try:
-                step = _decode_body(entry.body)
-                raw = bytes(step.content)
-                structured = raw[0] != 0x22
-                content = _decode_text(raw) if not structured else None if raw == b"null" else raw.decode()
+                try:
+                    step = _decode_text_body(entry.body)
+                except msgspec.ValidationError:
+                    step = _decode_body(entry.body)
+                    step.content = bytes(step.content)  # type: ignore[assignment]
+                if step.session_id != header.session_id or step.content is None:
+                    raise ValueError
                 if step.created_at:
                     micros = to_micros(parse_time(step.created_at))
                 elif step.logged_at is not None and 0 <= step.logged_at < 2**58:
                     micros = step.logged_at
-                if step.session_id != header.session_id:
-                    raise ValueError
-                body = astuple(step)
             except (ValueError, TypeError, RecursionError):  # Only a faulty sequencer seals such a step.
-                sound, content = False, None
-        bodies.append(body)
+                step, sound = _NO_BODY, False
+        steps.append(step)
         intact.append(sound)
-        contents.append(content)
-        is_json.append(structured)
         created.append(micros)
 
-    step_fields = dict(zip(_Body.__struct_fields__, zip(*bodies, strict=True), strict=True))
-    header_fields = dict(zip(Header.__struct_fields__, zip(*map(astuple, headers), strict=True), strict=True))
+    def each(items: Sequence[Any], field: str) -> list[Any]:
+        return list(map(attrgetter(field), items))
+
+    is_json = [type(step.content) is bytes for step in steps]
     columns: dict[str, Sequence[Any]] = {
         **{
-            name: header_fields[name] for name in ("partition", "kind", "step_id", "step_number", "prev_hash", "reason")
+            name: each(headers, name) for name in ("partition", "kind", "step_id", "step_number", "prev_hash", "reason")
         },
-        "entry_index": header_fields["index"],
-        "source_offset": header_fields["offset"],
-        "received_at": [ms * 1000 for ms in header_fields["received_ms"]],
-        "session_id": [each or "" for each in header_fields["session_id"]],
-        "hash": [leaf.hex() for leaf in leaves],
+        "entry_index": each(headers, "index"),
+        "source_offset": each(headers, "offset"),
+        "received_at": [header.received_ms * 1000 for header in headers],
+        "session_id": [header.session_id or "" for header in headers],
+        "hash": list(map(bytes.hex, leaves)),
         "intact": intact,
-        "step_type": [each and each.lower() for each in step_fields["step_type"]],
-        "content": contents,
+        "step_type": [step.step_type and step.step_type.lower() for step in steps],
+        "content": [
+            None if json and step.content == b"null" else step.content
+            for step, json in zip(steps, is_json, strict=True)
+        ],
         "content_is_json": is_json,
         "created_at": created,
         "attested_by": [
-            claim and attested_writer(entry.body, keyring, header.index)
-            for claim, entry, header in zip(step_fields["attestation"], entries, headers, strict=True)
+            step.attestation and attested_writer(entries[row].body, keyring, headers[row].index)
+            for row, step in enumerate(steps)
         ],
-        **{name: step_fields[name] for name in ("agent_id", *_TEXT)},
-        "header": [entry.header for entry in entries],
-        "body": [entry.body for entry in entries],
+        **{name: each(steps, name) for name in ("agent_id", *_TEXT)},
+        "header": each(entries, "header"),
+        "body": each(entries, "body"),
     }
     arrays = {name: pa.array(values, SCHEMA.field(name).type) for name, values in columns.items()}
-    arrays |= {name: _json_array(step_fields[name]) for name in _JSON}
+    arrays |= {name: _json_array(each(steps, name)) for name in _JSON}
     return pa.Table.from_arrays([arrays[name] for name in SCHEMA.names], schema=SCHEMA)
 
 

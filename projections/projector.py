@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
 from filelock import FileLock, Timeout
 from msgspec.structs import replace as revise
 
@@ -22,8 +23,9 @@ from stepseal.stream.tip import Tip, follow
 Progress = Callable[[int], None]
 """Called with the number of entries done since the last call."""
 
+_CONVERT_ROWS = 2048
 _SEGMENT_ROWS = 65_536
-_SEGMENT_BYTES = 48 * 2**20
+_SEGMENT_BYTES = 32 * 2**20
 
 
 class Projector:
@@ -101,16 +103,16 @@ class Projector:
                 f"partition {self._partition} of the log no longer holds the {tip.size:,} signed entries that "
                 "were projected: it was cut or rewritten. If it was restored on purpose, run `stepseal rebuild`"
             )
-        pending = _Pending()
+        pending = _Pending(as_of_ms)
         for run in runs:
             if run.note is None:
                 break
             tip, last = pending.add(tip, run), run
-            if as_of_ms is not None and pending.cut_after(as_of_ms, len(run.entries)):
+            if pending.reached_as_of:
                 break
-            if len(pending.entries) >= _SEGMENT_ROWS or pending.size_bytes >= _SEGMENT_BYTES:
+            if pending.count >= _SEGMENT_ROWS or pending.size_bytes >= _SEGMENT_BYTES:
                 snapshot, last = self._write(snapshot, pending, tip, run, progress), None
-                pending = _Pending()
+                pending = _Pending(as_of_ms)
                 yield snapshot
         if last:
             yield self._write(snapshot, pending, tip, last, progress)
@@ -126,13 +128,13 @@ class Projector:
         tree = self._folder / manifest.tree
         with tree.open("r+b" if manifest.size else "wb") as file:
             file.seek(node_count(manifest.size) * HASH_BYTES)  # Over whatever a killed projector left.
-            file.write(b"".join(pending.nodes))
+            file.write(pending.nodes)
         sync(tree)
-        if pending.entries:
-            rows = to_rows(pending.headers, pending.leaves, pending.entries, tip.keyring).sort_by(segments.SORT_KEYS)
+        if pending.count:
+            rows = pending.rows(tip)
             added.append(segments.write(self._folder, manifest.size, manifest.size + len(rows), [rows]))
         if progress:
-            progress(len(pending.entries))
+            progress(pending.count)
         manifest = revise(
             manifest,
             segments=(*manifest.segments, *added),
@@ -160,31 +162,43 @@ class Projector:
 
 
 class _Pending:
-    """Followed entries that are not yet in a segment."""
+    """Followed entries that are not yet in a segment. They become rows a few at a time, which takes less memory."""
 
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self.headers: list[Header] = []
-        self.leaves: list[bytes] = []
-        self.nodes: list[bytes] = []
-        self.size_bytes = 0
+    def __init__(self, as_of_ms: int | None) -> None:
+        self.count = self.size_bytes = 0
+        self.nodes = bytearray()
+        self.reached_as_of = False
+        self._as_of_ms = as_of_ms
+        self._tables: list[pa.Table] = []
+        self._entries: list[Entry] = []
+        self._headers: list[Header] = []
+        self._leaves: list[bytes] = []
 
     def add(self, tip: Tip, run: Run) -> Tip:
-        followed = follow(tip, run.entries)
-        self.entries += run.entries
-        self.headers += followed.headers
-        self.leaves += followed.leaves
-        self.nodes += followed.nodes
-        self.size_bytes += sum(len(entry.body) for entry in run.entries)
-        return followed.tip
+        tip, headers, leaves, nodes = follow(tip, run.entries)
+        self.nodes += b"".join(nodes)  # All of them: the tree must reach a checkpoint even if the rows stop short.
+        count = len(headers)
+        if self._as_of_ms is not None:
+            count = next((at for at, header in enumerate(headers) if header.received_ms > self._as_of_ms), count)
+            self.reached_as_of = count < len(headers)
+        self._entries += run.entries[:count]
+        self._headers += headers[:count]
+        self._leaves += leaves[:count]
+        self.count += count
+        self.size_bytes += sum([len(entry.body) for entry in run.entries])
+        if len(self._entries) >= _CONVERT_ROWS:
+            self._convert(tip)
+        return tip
 
-    def cut_after(self, as_of_ms: int, newest: int) -> bool:
-        """Drop entries from the first one received after the time. The tree still reaches a checkpoint."""
-        for at in range(len(self.headers) - newest, len(self.headers)):
-            if self.headers[at].received_ms > as_of_ms:
-                del self.entries[at:], self.headers[at:], self.leaves[at:]
-                return True
-        return False
+    def rows(self, tip: Tip) -> pa.Table:
+        self._convert(tip)
+        table, self._tables = pa.concat_tables(self._tables), []
+        table = table.combine_chunks()  # Here, so that the parts are freed before the sort makes another copy.
+        return table.sort_by(segments.SORT_KEYS)
+
+    def _convert(self, tip: Tip) -> None:
+        self._tables.append(to_rows(self._headers, self._leaves, self._entries, tip.keyring))
+        self._entries, self._headers, self._leaves = [], [], []
 
 
 def _is_anchor(run: Run | None, manifest: Manifest) -> bool:

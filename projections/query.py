@@ -59,4 +59,5 @@ def sql_errors() -> Iterator[None]:
     except duckdb.Error as error:
         if re.search(r"/p\d+/\d+-\d+-[0-9a-f]{8}\.parquet", str(error).partition("\n")[0]):
             raise ProjectionAltered(str(error).partition("\n")[0]) from None
-        raise InvalidInput(str(error)) from None
+        views = "\nSHOW TABLES lists the views." if "Table with name" in str(error) else ""
+        raise InvalidInput(f"{error}{views}") from None

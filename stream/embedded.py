@@ -136,8 +136,8 @@ class EmbeddedLog:
 
     def head(self, session_id: str) -> Head | None:
         """The session's last step as the writers know it, if their cache is there."""
-        with self._connection() as db, suppress(sqlite3.OperationalError):
-            return SequencerState(db).heads([session_id]).get(session_id)
+        with self._connection() as db, suppress(sqlite3.OperationalError, ValueError):
+            return SequencerState(db).last_head(session_id)
         return None
 
     def close(self) -> None:
@@ -150,6 +150,7 @@ class EmbeddedLog:
         db = self._connect()
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA cache_size = -65536")
+        db.execute("PRAGMA temp_store = MEMORY")  # Or each many-row statement keeps its journal in a file.
         return db, SequencerState(db)
 
     def _connect(self) -> sqlite3.Connection:

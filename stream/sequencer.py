@@ -15,7 +15,8 @@ from stepseal.core.step import MAX_STEP_BYTES, check_step, parse_object
 from stepseal.stream.tip import Followed, Tip
 
 Outcome = Literal["sealed", "duplicate", "conflict", "rejected"]
-SeenKey = tuple[int, int]  # The index of the session's first entry, and a digest of the step id.
+# A seen step's key is the index of its session's first entry (0 for control), then a digest of its id.
+ID_BITS = 63  # The most that an SQLite integer holds.
 
 _CONTROL_KEY = CONTROL_SESSION.encode()
 _OVERSIZE_KEPT_BYTES = 64 * 2**10
@@ -52,13 +53,13 @@ class Memory(Protocol):
     """What the sequencer remembers of earlier batches. It only reads; the caller applies `Changes`."""
 
     def heads(self, session_ids: Collection[str]) -> dict[str, Head]: ...
-    def fingerprints(self, keys: Collection[SeenKey]) -> dict[SeenKey, int]: ...
+    def fingerprints(self, keys: Collection[int]) -> dict[int, int]: ...
 
 
 @dataclass
 class Changes:
     heads: dict[str, Head] = field(default_factory=dict)
-    seen: dict[SeenKey, int] = field(default_factory=dict)
+    seen: dict[int, int] = field(default_factory=dict)
     steps: int = 0
 
 
@@ -91,7 +92,7 @@ def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
     steps = [each for each in candidates if type(each) is _Candidate]
     heads = memory.heads({step.session_id for step in steps})
     known = memory.fingerprints(
-        [(heads[step.session_id].first, step.id_digest) for step in steps if step.session_id in heads]
+        [head.first << ID_BITS | step.id_digest for step in steps if (head := heads.get(step.session_id))]
     )
     keyring, partition, index = tip.keyring, tip.partition, tip.size
     changes, entries, leaves = Changes(), [], []
@@ -109,14 +110,15 @@ def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
                 raise candidate
             if candidate is None:
                 candidate = _examine_control(body, keyring, partition, index)
-                key = (0, candidate.id_digest)
-                known |= memory.fingerprints([key])
+                first = 0
+                known |= memory.fingerprints([candidate.id_digest])
             elif head := heads.get(candidate.session_id):
-                key = (head.first, candidate.id_digest)
+                first = head.first
             else:
                 _check_placement(candidate.session_id, tip)
-                key = (index, candidate.id_digest)
+                first = index
 
+            key = first << ID_BITS | candidate.id_digest
             header.session_id, header.step_id = candidate.session_id, candidate.step_id
             earlier = known.get(key)
             if earlier == candidate.fingerprint:
@@ -124,7 +126,7 @@ def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
                 continue
             if earlier is not None:
                 header.kind, header.reason = "conflict", "its id is already sealed with other content"
-            elif key[0] == 0:
+            elif first == 0:
                 keyring = keyring.after(body, index)
                 header.kind = "control"
             else:
@@ -145,7 +147,7 @@ def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
         outcomes.append(("sealed", None))
         known[key] = changes.seen[key] = candidate.fingerprint
         if header.step_number:
-            head = Head(key[0], header.step_number, leaf.hex())
+            head = Head(first, header.step_number, leaf.hex())
             heads[candidate.session_id] = changes.heads[candidate.session_id] = head
             changes.steps += 1
 
@@ -172,7 +174,7 @@ def recall(followed: Followed, entries: Sequence[Entry], memory: Memory) -> Chan
             fingerprint = _fingerprint(parse_object(entry.body))
         except InvalidInput:  # An altered body must not stop the partition; a repeat becomes a conflict.
             fingerprint = 0
-        changes.seen[first, _digest(header.step_id.encode())] = fingerprint
+        changes.seen[first << ID_BITS | _digest(header.step_id.encode())] = fingerprint
     return changes
 
 
@@ -224,15 +226,14 @@ def _check_placement(session_id: str, tip: Tip) -> None:
 
 def _fingerprint(fields: dict[str, Any]) -> int:
     """Of what a retry keeps the same, whatever its key order and spacing. Consumes `fields`."""
-    for name in ("salt", "logged_at", "step_id", "attestation"):
-        fields.pop(name, None)
+    fields["salt"] = fields["logged_at"] = fields["step_id"] = fields["attestation"] = None
     if type(step_type := fields.get("step_type")) is str:
         fields["step_type"] = step_type.lower()
     return _digest(_encode_sorted(fields))
 
 
 def _digest(data: bytes) -> int:
-    return int.from_bytes(sha256(data).digest()[:8]) >> 1  # The most that an SQLite integer holds.
+    return int.from_bytes(sha256(data).digest()[:8]) >> 64 - ID_BITS
 
 
 def _claimed_session(key: bytes | None) -> str | None:

@@ -1,4 +1,8 @@
-"""The sequencer's memory on disk: session heads, seen ids and the tip. A cache of the ledger."""
+"""The sequencer's memory on disk: session heads, seen ids and the tip. A cache of the ledger.
+
+Each save appends its changes to a journal, which is also held in memory. The journal is folded into the
+indexed tables now and then, so a busy session costs them one write and not one a step.
+"""
 
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
@@ -11,12 +15,17 @@ import msgspec
 from stepseal.core.control import Keyring
 from stepseal.core.errors import IntegrityError
 from stepseal.core.merkle import Frontier
+from stepseal.core.values import dumps
 from stepseal.stream.log import Run
-from stepseal.stream.sequencer import Changes, Head, SeenKey, recall
+from stepseal.stream.sequencer import ID_BITS, Changes, Head, recall
 from stepseal.stream.tip import Tip, follow
+
+_FOLD_IDS = 32_768
+_FOLD_SAVES = 256
 
 _TABLES = {
     "cached_tip": "(id INTEGER PRIMARY KEY, saved BLOB, crc INTEGER)",
+    "cached_journal": "(number INTEGER PRIMARY KEY, heads BLOB, ids BLOB, crc INTEGER)",
     "cached_heads": "(first INTEGER PRIMARY KEY, session BLOB UNIQUE, length INTEGER, hash TEXT, crc INTEGER)",
     "cached_ids": "(first INTEGER, id INTEGER, fingerprint INTEGER, PRIMARY KEY (first, id)) WITHOUT ROWID",
 }
@@ -29,9 +38,13 @@ _FIND_IDS = """SELECT json_group_array(json_array(s.first, s.id, s.fingerprint))
 _PUT_HEADS = """INSERT INTO cached_heads VALUES {} ON CONFLICT (first)
     DO UPDATE SET length = excluded.length, hash = excluded.hash, crc = excluded.crc"""
 _PUT_IDS = "INSERT OR REPLACE INTO cached_ids VALUES {}"
+_JOURNAL = "SELECT number, CAST(heads AS BLOB), CAST(ids AS BLOB), crc FROM cached_journal WHERE number > ?"
 _PRIME = 2**31 - 1
+_ID_MASK = 2**ID_BITS - 1
 
-_decode_heads = msgspec.json.Decoder(list[tuple[int, Head]]).decode
+_decode_found = msgspec.json.Decoder(list[tuple[int, Head]]).decode
+_decode_heads = msgspec.json.Decoder(dict[str, Head]).decode
+_decode_ids = msgspec.json.Decoder(tuple[list[int], list[int]]).decode
 
 
 class Saved(msgspec.Struct):
@@ -44,28 +57,31 @@ class Saved(msgspec.Struct):
     records: list[tuple[int, bytes]] = []
     next_offset: int = 0
     steps: int = 0
-    id_sum: int = 0
+    journal_rows: int = 0
+    folded_size: int = 0
+    folded_steps: int = 0
+    folded_id_sum: int = 0
 
 
 class SequencerState:
-    """The caller owns the connection and its transactions."""
+    """The caller owns the connection and its transactions, and drops this object if one fails."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self.saved = Saved()
+        self._forget(Saved())
 
     def load(self, partition: int, genesis: Keyring) -> Tip:
-        """The saved tip; an empty one if nothing usable is saved."""
+        """The saved tip; an empty one if nothing usable is saved. Call again after another process has written."""
         for name, columns in _TABLES.items():
             self._db.execute(f"CREATE TABLE IF NOT EXISTS {name} {columns}")
         row = self._db.execute("SELECT CAST(saved AS BLOB), crc FROM cached_tip").fetchone()
         if row and crc32(row[0]) == row[1]:
             try:
-                saved = self.saved = msgspec.msgpack.decode(row[0], type=Saved)
+                saved = msgspec.msgpack.decode(row[0], type=Saved)
                 keyring = Keyring.from_records(saved.records)
                 tip = Tip(partition, keyring, Frontier(saved.size, saved.peaks), saved.next_offset)
                 tip.check(saved.note)  # Or whoever can edit this cache could get a forged tree signed.
-                if keyring.ledger == genesis.ledger:
+                if keyring.ledger == genesis.ledger and self._read_journal(saved):
                     return tip
             except (msgspec.DecodeError, IntegrityError):
                 pass
@@ -76,7 +92,7 @@ class SequencerState:
         for name, columns in _TABLES.items():
             self._db.execute(f"DROP TABLE IF EXISTS {name}")
             self._db.execute(f"CREATE TABLE {name} {columns}")
-        self.saved = Saved()
+        self._forget(Saved())
 
     def is_sound(self) -> bool:
         """Whether every row is as written. A wrong head would fork a chain, and a lost id double a step."""
@@ -88,34 +104,55 @@ class SequencerState:
             "SELECT coalesce(sum(first % ?1 + id % ?1 + fingerprint % ?1), 0) % ?1 FROM cached_ids", [_PRIME]
         ).fetchone()
         (pages,) = self._db.execute("PRAGMA integrity_check(1)").fetchone()
-        return bool(pages == "ok" and heads == (self.saved.steps, 0) and id_sum == self.saved.id_sum)
+        return bool(pages == "ok" and heads == (self.saved.folded_steps, 0) and id_sum == self.saved.folded_id_sum)
 
     def heads(self, session_ids: Collection[str]) -> dict[str, Head]:
-        ids = list(session_ids)
-        values = [value for number, each in enumerate(ids) for value in (number, each.encode())]
-        found = self._in_bulk(_FIND_HEADS, 2, values)
-        return {ids[number]: head for (text,) in found for number, head in _decode_heads(text)}
+        recent, older = self._recent.heads.get, self._older.heads.get
+        heads = {each: head for each in session_ids if (head := recent(each) or older(each))}
+        if len(heads) < len(session_ids):
+            missing = [each for each in session_ids if each not in heads]
+            values = [value for number, each in enumerate(missing) for value in (number, each.encode())]
+            found = self._in_bulk(_FIND_HEADS, 2, values)
+            heads |= {missing[number]: head for (text,) in found for number, head in _decode_found(text)}
+        return heads
 
-    def fingerprints(self, keys: Collection[SeenKey]) -> dict[SeenKey, int]:
-        found = self._in_bulk(_FIND_IDS, 2, [value for key in keys for value in key])
-        return {(first, id): each for (text,) in found for first, id, each in msgspec.json.decode(text)}
+    def fingerprints(self, keys: Collection[int]) -> dict[int, int]:
+        on_disk_below = self._in_memory_from << ID_BITS
+        values = [value for key in keys if key < on_disk_below for value in (key >> ID_BITS, key & _ID_MASK)]
+        rows = (row for (text,) in self._in_bulk(_FIND_IDS, 2, values) for row in msgspec.json.decode(text))
+        found = {first << ID_BITS | id: fingerprint for first, id, fingerprint in rows}
+        for seen in (self._older.seen, self._recent.seen):
+            found |= {key: seen[key] for key in keys if key in seen}
+        return found
+
+    def last_head(self, session_id: str) -> Head | None:
+        """For a reader, which has not called `load`."""
+        query = "SELECT CAST(heads AS BLOB) FROM cached_journal WHERE instr(heads, ?) ORDER BY number DESC"
+        for (heads,) in self._db.execute(query, [dumps(session_id) + b":["]):
+            if head := _decode_heads(heads).get(session_id):
+                return head
+        return self.heads([session_id]).get(session_id)
 
     def apply(self, changes: Changes) -> None:
-        heads: list[Any] = []
-        for session_id, head in changes.heads.items():
-            row = (head.first, session_id.encode(), head.length, head.hash)
-            heads += (*row, _head_crc(*row))
-        ids = [value for (first, id), each in changes.seen.items() for value in (first, id, each)]
-        self._in_bulk(_PUT_HEADS, 5, heads)
-        self._in_bulk(_PUT_IDS, 3, ids)
+        self._recent.heads.update(changes.heads)
+        self._recent.seen.update(changes.seen)
+        self._unsaved.append(changes)
         self.saved.steps += changes.steps
-        self.saved.id_sum = (self.saved.id_sum + sum(ids)) % _PRIME
 
     def save(self, tip: Tip, note: str, position: int) -> None:
         """Record that everything applied so far is what `note` signs."""
         saved = self.saved
         saved.position, saved.note, saved.next_offset = position, note, tip.next_offset
         saved.size, saved.peaks, saved.records = tip.size, tip.frontier.peaks, list(tip.keyring.records)
+        if len(self._recent.seen) >= _FOLD_IDS or saved.journal_rows >= _FOLD_SAVES:
+            self._fold()
+        for changes in self._unsaved:
+            if changes.seen:
+                saved.journal_rows += 1
+                heads, ids = dumps(changes.heads), dumps((list(changes.seen), list(changes.seen.values())))
+                row = (saved.journal_rows, heads, ids, crc32(ids, crc32(heads, saved.journal_rows)))
+                self._db.execute("REPLACE INTO cached_journal VALUES (?, ?, ?, ?)", row)
+        self._unsaved.clear()
         data = msgspec.msgpack.encode(saved)
         self._db.execute("REPLACE INTO cached_tip VALUES (0, ?, ?)", (data, crc32(data)))
 
@@ -127,6 +164,41 @@ class SequencerState:
         self.apply(recall(followed, run.entries, self))
         self.save(followed.tip, run.note, run.position)
         return followed.tip
+
+    def _forget(self, saved: Saved) -> None:
+        self.saved = saved
+        self._recent, self._older = Changes(), Changes()  # Since the last fold, and between the last two.
+        self._unsaved: list[Changes] = []
+        self._in_memory_from = saved.folded_size  # A session that began here or later has every id in memory.
+
+    def _read_journal(self, saved: Saved) -> bool:
+        """Returns whether it is whole."""
+        known = self.saved.journal_rows
+        if saved.folded_size != self.saved.folded_size or saved.journal_rows < known:
+            self._forget(saved)
+            known = 0
+        self.saved = saved
+        for number, heads, ids, crc in self._db.execute(_JOURNAL, [known]).fetchall():
+            if number != (known := known + 1) or crc != crc32(ids, crc32(heads, number)):
+                return False
+            self._recent.heads.update(_decode_heads(heads))
+            self._recent.seen.update(zip(*_decode_ids(ids), strict=True))
+        return known == saved.journal_rows
+
+    def _fold(self) -> None:
+        saved, seen = self.saved, self._recent.seen
+        heads: list[Any] = []
+        for session_id, head in self._recent.heads.items():
+            row = (head.first, session_id.encode(), head.length, head.hash)
+            heads += (*row, _head_crc(*row))
+        ids = [value for key in sorted(seen) for value in (key >> ID_BITS, key & _ID_MASK, seen[key])]
+        self._in_bulk(_PUT_HEADS, 5, heads)
+        self._in_bulk(_PUT_IDS, 3, ids)
+        self._db.execute("DELETE FROM cached_journal")
+        self._older, self._recent, self._unsaved = self._recent, Changes(), []
+        self._in_memory_from = saved.folded_size
+        saved.journal_rows, saved.folded_size, saved.folded_steps = 0, saved.size, saved.steps
+        saved.folded_id_sum = (saved.folded_id_sum + sum(ids)) % _PRIME
 
     def _in_bulk(self, sql: str, width: int, values: Sequence[Any]) -> list[Any]:
         return [self._db.execute(*chunk).fetchone() for chunk in chunked(sql, width, values)]

@@ -1,5 +1,7 @@
 """The entry point. Each group of commands registers itself from its own module."""
 
+import gc
+import io
 import logging
 import sys
 from importlib.metadata import version
@@ -50,6 +52,9 @@ def _before_command(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # Batches make many objects and no cycles; the default would scan each again and again.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("stepseal.librdkafka").setLevel(logging.CRITICAL + 1)  # Our errors carry the cause.
     try:

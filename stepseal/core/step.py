@@ -1,11 +1,13 @@
 """A step: what an agent publishes."""
 
+from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, Literal, NotRequired
 
 import jiter
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, with_config
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from stepseal.core.errors import InvalidInput
@@ -108,10 +110,21 @@ _PROBLEMS = {
 }
 
 
+@cache
+def _validator() -> Callable[[dict[str, Any]], object]:
+    """`PublishedStep`'s rules over a plain dict, which takes half the time of making a model."""
+    rules: dict[str, Any] = {
+        name: field.rebuild_annotation() if field.is_required() else NotRequired[field.rebuild_annotation()]
+        for name, field in PublishedStep.model_fields.items()
+    }
+    shape = with_config(ConfigDict(strict=True))(TypedDict("Step", rules))  # type: ignore[misc, operator]
+    return TypeAdapter(shape).validator.validate_python
+
+
 def check_step(fields: dict[str, Any]) -> None:
     """Refuse plain JSON data that is not a step. The message names fields and never quotes a value."""
     try:
-        PublishedStep.__pydantic_validator__.validate_python(fields)
+        _validator()(fields)
     except ValidationError as error:
         problems = {
             str(each["loc"][0]): _PROBLEMS.get(each["type"], "is not valid").format_map(each.get("ctx", {}))

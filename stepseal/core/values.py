@@ -30,6 +30,27 @@ def jsonable(value: Any) -> Any:
     return _plain(value, [], [MAX_CONTAINERS])
 
 
+def jsonable_fields(step: dict[str, Any]) -> dict[str, Any]:
+    """As `jsonable`, without null fields but `content`, and quick for text. May share values with `step`."""
+    fields = step.copy()
+    for name, value in step.items():
+        kind = type(value)
+        if kind is str:
+            if value.isascii():
+                continue
+        elif kind is dict:
+            for key, item in value.items():
+                if not (type(key) is str is type(item) and key.isascii() and item.isascii()):
+                    break
+            else:
+                continue
+        elif value is None and name != "content":
+            del fields[name]
+            continue
+        fields[name] = _plain(value, [id(step)], [MAX_CONTAINERS])
+    return fields
+
+
 def _plain(value: Any, parents: list[int], budget: list[int]) -> Any:
     kind = type(value)
     if kind is str:

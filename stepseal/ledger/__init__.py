@@ -33,6 +33,8 @@ class Ledger(Governing, Reproducing, Investigating, Importing, Operating):
         if read.ledger.lower().startswith(("http://", "https://")):
             from stepseal.ledger.remote import open_remote
 
+            if read.branch:
+                raise ConfigurationError("a branch doesn't work through a server: unset STEPSEAL_BRANCH")
             return open_remote(read, echo)
         ledger = Ledger(Backend(read, create), echo)
         return ledger.branches._open(read.branch, owns_main=True) if read.branch else ledger

@@ -87,7 +87,7 @@ class Reading(Base):
 
         snapshots, folder = self._backend.snapshots(), self._backend.projection.folder
         with query.sql_errors():
-            db = catalog.connect(folder, snapshots)
+            db = catalog.connect(folder, snapshots, sql=sql)
             self._define(db, snapshots, sql)
         query.confine(db, folder)
         return db

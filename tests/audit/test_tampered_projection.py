@@ -1,6 +1,7 @@
 """The tamper matrix for the projection. The log stays honest, so `rebuild` is always the cure."""
 
 import shutil
+from itertools import pairwise
 
 import duckdb
 import pyarrow as pa
@@ -69,7 +70,7 @@ def test_a_rehashed_session_is_not_in_the_signed_tree(ledger, file):
         rehash(entries)
         for row, entry in zip(rows, entries, strict=True):
             row.update(header=entry.header, hash=leaf_hash(entry.header).hex())
-        for before, row in zip(loan, loan[1:], strict=False):
+        for before, row in pairwise(loan):
             row["prev_hash"] = before["hash"]
 
     edit_rows(file, rewrite)

@@ -1,5 +1,6 @@
 import json
 import sqlite3
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from stepseal.core.control import Control
 from stepseal.core.entry import parse_header
 from stepseal.core.merkle import leaf_hash
 from stepseal.core.note import Signer
+from stepseal.stream import state as state_module
 from stepseal.stream.keys import KeyFolder, genesis_entry
 from stepseal.stream.sequencer import Record, recall, seal
 from stepseal.stream.state import SequencerState
@@ -101,3 +103,30 @@ def test_a_forged_control_record_cannot_take_a_sequence_number(start, keys):
     ]
     outcomes = seal_all(start, [records(*((b"stepseal:control", body) for body in bodies))])[2]
     assert outcomes == ["rejected", "rejected", "rejected", "sealed", "duplicate"]
+
+
+@given(inputs, st.integers(1, 5), st.data())
+def test_writers_that_take_turns_and_fold_often_seal_what_one_batch_does(start, keys, values, size, data):
+    given, db = records(*values), sqlite3.connect(":memory:")
+    writers, tip, entries = [SequencerState(db), SequencerState(db)], start, []
+    with patch.object(state_module, "_FOLD_SAVES", 2):
+        for at in range(0, len(given), size):
+            writer = data.draw(st.sampled_from(writers))
+            assert writer.load(0, start.keyring).size == (tip.size if at else 0) and writer.is_sound()
+            sealed = seal(tip, given[at : at + size], writer)
+            tip, entries = sealed.tip, entries + sealed.entries
+            writer.apply(sealed.changes)
+            writer.save(tip, keys.sign_checkpoint(tip), 0)
+            assert all(SequencerState(db).last_head(name) == head for name, head in sealed.changes.heads.items())
+    assert entries == seal_all(start, [given])[1]
+
+
+@pytest.mark.parametrize("damage", ["DELETE FROM cached_journal", "UPDATE cached_journal SET heads = '{}'"])
+def test_a_damaged_journal_empties_the_cache(start, keys, damage):
+    state = new_state(start)
+    sealed = seal(start, records(published(step())), state)
+    state.apply(sealed.changes)
+    state.save(sealed.tip, keys.sign_checkpoint(sealed.tip), 0)
+    assert SequencerState(state._db).load(0, start.keyring).size == 2
+    state._db.execute(damage)
+    assert SequencerState(state._db).load(0, start.keyring).size == 0

@@ -1,0 +1,49 @@
+"""`make bench`. Exits 1 if a target is missed."""
+
+import argparse
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks import corpus, embedded, growth, kafka, report
+from tests.brokers import shared_broker
+
+EMBEDDED = {
+    each.__name__: each
+    for each in (embedded.importing, embedded.sizes, embedded.writing, embedded.serving, embedded.reading)
+}
+KAFKA = {each.__name__: each for each in (kafka.caller, kafka.worker, kafka.pipeline, kafka.sharing, growth.growth)}
+
+
+def main():
+    names = [*EMBEDDED, *KAFKA]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(names)}; default: all but growth")
+    parser.add_argument("--corpus", type=Path, help="a file that `stepseal import` reads; default: generated runs")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the step counts; the targets are for 1")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(names):
+        parser.error(f"no part is called {unknown.pop()}")
+
+    runs = corpus.from_file(arguments.corpus) if arguments.corpus else corpus.generated()
+    print(report.hardware())
+    source = arguments.corpus.name if arguments.corpus else "generated"
+    print(
+        f"Corpus: {source}, {len(runs)} runs, {sum(map(len, runs)):,} steps; {corpus.LIVE_SESSIONS:,} sessions live\n"
+    )
+    with ExitStack() as stack:
+        folder, broker = Path(stack.enter_context(tempfile.TemporaryDirectory())), None
+        for name in arguments.parts or names[:-1]:
+            report.note(name)
+            if name in KAFKA:
+                broker = broker or stack.enter_context(shared_broker(folder / "kafka"))
+                KAFKA[name](runs, folder, arguments.scale, broker)
+            else:
+                with tempfile.TemporaryDirectory() as scratch:
+                    EMBEDDED[name](runs, Path(scratch), arguments.scale)
+    sys.exit(f"\nMissed: {'; '.join(report.missed)}" if report.missed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""The Kafka path. The broker, the workers, the projector and the publisher all share the machine's cores."""
+
+import statistics
+import subprocess
+import sys
+import time
+from bisect import bisect_right
+from concurrent.futures import ThreadPoolExecutor
+
+from confluent_kafka.admin import NewTopic
+
+from benchmarks import corpus, fleet, peers
+from benchmarks.report import figure, note, ratio, seconds
+
+
+def worker(runs, folder, scale, broker):
+    count = int(400_000 * scale)
+    with fleet.new_site(broker, folder / "idle") as site:
+        start_s = _worker_cpu_s(site, corpus.take(corpus.fleet(runs), 40))
+    with fleet.new_site(broker, folder / "worker") as site:
+        ours = count / (_worker_cpu_s(site, corpus.take(corpus.fleet(runs), count)) - start_s)
+        topic, admin = site.log.cluster.steps_topic, site.log.admin
+        admin.create_topics([NewTopic(f"{topic}-copy", fleet.PARTITIONS, 1)])[f"{topic}-copy"].result()
+
+        def peer(name, records):
+            command = [sys.executable, "-m", "benchmarks.peers", name, broker, topic, str(records)]
+            return float(subprocess.check_output(command, timeout=600))
+
+        ratio("Worker", ours, "an empty Faust agent", peer("faust", count // 10), "steps/CPU-s", ">= 5")
+        ratio("Worker", ours, "a bare consume-and-produce loop", peer("bare", count), "steps/CPU-s", ">= 0.15")
+        admin.delete_topics([f"{topic}-copy"])[f"{topic}-copy"].result()
+
+
+def _worker_cpu_s(site, steps):
+    fleet.publish(site, steps)
+    process = site.start("worker")
+    fleet.wait_for(lambda: fleet.sealed(site), len(steps), 0.2)
+    used_s = fleet.cpu_s(process)
+    fleet.stop(process)
+    return used_s
+
+
+def caller(runs, folder, scale, broker):
+    steps, pairs = corpus.fleet(runs), []
+    with fleet.new_site(broker, folder / "caller") as site:
+        ledger, producer, topic = site.open(), fleet.bare_producer(site), site.log.cluster.steps_topic
+        for _ in range(9):
+            batch = corpus.take(steps, 10_000)
+            pairs.append(_caller_round(ledger, producer, topic, batch))
+    ours, theirs = (1e6 * statistics.median(each) / len(batch) for each in zip(*pairs, strict=True))
+    ratio("log_step on Kafka, caller's time", ours, "a bare produce", theirs, "µs", "<= 8")
+
+
+def _caller_round(ledger, producer, topic, batch):
+    records = fleet.encoded(batch)
+
+    def ours():
+        for step in batch:
+            ledger.log_step(**step)
+
+    def theirs():
+        for key, body in records:
+            producer.produce(topic, body, key)
+
+    ours_s = seconds(ours)
+    ledger.flush()
+    theirs_s = seconds(theirs)
+    producer.flush()
+    return ours_s, theirs_s
+
+
+def pipeline(runs, folder, scale, broker):
+    count, steps = int(400_000 * scale), corpus.fleet(runs)
+    with fleet.new_site(broker, folder / "pipeline") as site:
+        ledger = site.open()
+        site.start("worker"), site.start("project", "--no-index")
+        fleet.publish(site, corpus.take(steps, 20_000))  # Also warms the broker's JVM.
+        fleet.wait_for(lambda: fleet.projected(ledger), 20_000)
+
+        batch, began = corpus.take(steps, count), time.perf_counter()
+        fleet.publish(site, batch)
+        fleet.wait_for(lambda: fleet.projected(ledger), 20_000 + count)
+        peak = count / (time.perf_counter() - began)
+        assert ledger.query("SELECT count(*) AS n FROM steps") == [{"n": 20_000 + count}]
+        time.sleep(5)  # So that a merge still running doesn't slow the peer.
+        aevum = statistics.median(peers.aevum_rates(corpus.take(steps, 2000))[0] for _ in range(3))
+        ratio("Kafka, publish until queryable", peak, "Aevum commit", aevum, "steps/s", ">= 5")
+
+        note(f"holding {peak / 2:,.0f} steps/s")
+        delays = _delays_s(ledger, corpus.take(steps, int(peak / 2 * max(30 * scale, 5))), peak / 2)
+        figure("At half that rate, seconds until queryable, median", statistics.median(delays))
+        figure("At half that rate, seconds until queryable, p99", statistics.quantiles(delays, n=100)[98], "<= 2")
+
+
+def _delays_s(ledger, steps, rate):
+    target, seen, since = fleet.projected(ledger) + len(steps), {}, time.time()
+
+    def watch():
+        for snapshot in ledger._backend.projection.snapshots():
+            seen.setdefault(snapshot.partition, []).append((snapshot.manifest.rows, time.time()))
+        return sum(each[-1][0] - 1 for each in seen.values())
+
+    with ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(fleet.wait_for, watch, target, 0.05)
+        for at in range(0, len(steps), 100):
+            time.sleep(max(since + at / rate - time.time(), 0))
+            ledger.log_steps(steps[at : at + 100])
+        ledger.flush()
+        watching.result()
+    sql = "SELECT partition, entry_index, epoch(created_at) AS at FROM steps WHERE epoch(created_at) >= ?"
+    delays = []
+    for row in ledger.query(sql, [since]):
+        looks = seen[row["partition"]]
+        delays.append(looks[bisect_right(looks, row["entry_index"], key=lambda look: look[0])][1] - row["at"])
+    return delays
+
+
+def sharing(runs, folder, scale, broker):
+    count, steps = int(150_000 * scale), corpus.fleet(runs)
+    with fleet.new_site(broker, folder / "sharing") as site:
+        ledger, workers, total = site.open(), [], 0
+        projectors = [
+            site.start("project", "--no-index", "--partition", first, "--partition", first + 2) for first in (0, 1)
+        ]
+        for size in (1, 2, 4):
+            workers += [site.start("worker") for _ in range(size - len(workers))]
+            fleet.wait_for(lambda: sum(_owned(each) == fleet.PARTITIONS // size for each in workers), size)
+            fleet.publish(site, corpus.take(steps, 100))
+            fleet.wait_for(lambda: fleet.projected(ledger), total := total + 100)
+            before = [fleet.cpu_s(each) for each in workers + projectors]
+            fleet.publish(site, corpus.take(steps, count))
+            fleet.wait_for(lambda: fleet.projected(ledger), total := total + count)
+            used = [fleet.cpu_s(each) - start for each, start in zip(workers + projectors, before, strict=True)]
+            for name, shares in ((f"{size} workers", used[:size]), ("2 projectors", used[size:])):
+                shown = " + ".join(f"{each:.1f}" for each in shares)
+                figure(f"CPU seconds for {count:,} steps, {name}", max(shares) / min(shares), None, shown)
+
+
+def _owned(process):
+    """How many partitions the worker last said it was assigned."""
+    _, found, rest = process.output.read_text().rpartition("assigned partitions: [")
+    return len(rest.partition("]")[0].split()) if found else 0
