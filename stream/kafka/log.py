@@ -80,7 +80,12 @@ class KafkaLog:
 
     def read(self, partition: int, position: int = 0) -> Iterator[Run]:
         topic = self.cluster.entries_topic
-        (end,) = self.offsets(topic, [partition], OffsetSpec.latest())
+        # Just after an election the end can seem to be before a record that was read, as if the log were cut.
+        deadline = time.monotonic() + min(self.cluster.timeout_s, _ATTEMPT_S)
+        while (end := self.offsets(topic, [partition], OffsetSpec.latest())[0]) <= position:
+            if not position or time.monotonic() > deadline:
+                break
+            time.sleep(_RETRY_S)
         if not position:  # Start at what is left, so that a deleted head shows as a gap.
             (position,) = self.offsets(topic, [partition], OffsetSpec.earliest())
         return runs(self.messages(topic, partition, position, end))
@@ -147,7 +152,11 @@ class KafkaLog:
         def request(admin: AdminClient, wait_s: float) -> Any:
             if next(attempts):  # A topic that doesn't exist only looks as if it had no leader.
                 admin.describe_topics(TopicCollection([topic]), request_timeout=wait_s)[topic].result()
-            return admin.list_offsets(asked, isolation_level=level, request_timeout=wait_s)
+            futures = admin.list_offsets(asked, isolation_level=level, request_timeout=wait_s)
+            found = [each.offset for each in _results(futures).values()]
+            if min(found) < 0 and spec in (OffsetSpec.earliest(), OffsetSpec.latest()):
+                raise self.cluster.unavailable(f"a partition of {topic} has no leader")
+            return futures
 
         answers = self.ask(request)
         return [answers[key].offset for key in asked]

@@ -39,19 +39,35 @@ class KafkaTransport:
         self._cluster = log.cluster
         self._partition = partition
         self._producer: Producer | None = None
+        self._end = 0
         self._group_metadata = log.group_metadata()
 
     def fence(self) -> None:
         self.close()
         with self._cluster.errors():
             self._producer = transactional_producer(self._cluster, f"{self._cluster.group}.{self._partition}")
+            self._end = self._find_end(self._producer)
+
+    def _find_end(self, producer: Producer) -> int:
+        """By writing a record and aborting it. Asking may get a stale leader's answer, and that would fork."""
+        cluster, report = self._cluster, dict[Any, Message]()
+        producer.begin_transaction()
+        producer.produce(cluster.entries_topic, b"", None, self._partition, report.__setitem__)
+        producer.flush(cluster.timeout_s)
+        offset = report[None].offset() if None in report else None
+        if offset is None or offset < 0:
+            raise (
+                cluster.explain(next(iter(report)))
+                if report and None not in report
+                else cluster.unavailable("can't write the ledger")
+            )
+        producer.abort_transaction(cluster.timeout_s)
+        return offset
 
     def read_ledger(self, position: int) -> Iterator[Run]:
-        # To the very end, not the last stable offset: that can trail a commit whose marker is on its way.
         topic, partition = self._cluster.entries_topic, self._partition
         (start,) = self._log.offsets(topic, [partition], OffsetSpec.earliest())
-        (end,) = self._log.offsets(topic, [partition], OffsetSpec.latest(), committed=False)
-        return runs(self._log.messages(topic, partition, max(start, position), end))
+        return runs(self._log.messages(topic, partition, max(start, position), self._end))
 
     def input_topic_id(self) -> str:
         return str(self._log.describe(self._cluster.steps_topic).topic_id)
