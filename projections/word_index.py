@@ -113,6 +113,7 @@ class WordIndex:
         rows = steps_in(snapshot, start, end, ["session_id", "content", "content_is_json", "reasoning"])
         # One thread, to leave the other cores to ingestion.
         with closing(duckdb.connect(config={"temp_directory": "", "threads": 1})) as db:
+            db.execute("SET enable_progress_bar = false")
             for texts in _batches(_folded(each, snapshot.partition) for each in rows):
                 if stop and stop.is_set():
                     return None

@@ -195,7 +195,12 @@ def test_the_table_of_tau_runs_in_the_docs_is_what_is_measured(embedded, data):
     for name in ("tau-airline-gpt4o", "tau2-airline-toolorchestra"):
         import_file(embedded, data / "chat" / f"{name}.json", Options(agent=name))
     outcomes = {row["session_id"]: row["outcome"] for row in embedded.sessions()}
-    flagged = {(row["flag"], row["session_id"]) for row in embedded.flags(verify=False)}
+    flagged = {
+        (row["flag"], row["session_id"])
+        for row in embedded.flags(verify=False)
+        # The first file has no times, so its durations are those of the import.
+        if (row["flag"], row["agent_id"]) != ("ABNORMAL_DURATION", "tau-airline-gpt4o")
+    }
     counts = Counter((flag, outcomes[session_id]) for flag, session_id in flagged)
     page = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
     table = re.findall(r"^\| `(\w+)` \| (\d+) [^|]*\| (\d+) [^|]*\|$", page, re.MULTILINE)
