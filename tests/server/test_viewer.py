@@ -207,7 +207,7 @@ def test_only_another_approver_decides_and_only_once(server, visit):
     author = server.ledger.authenticate(server.token("author", "writer", "approver"))
     form = {"id": author.log_step(**step("mine", step_type="recommendation")).audit_id, "decision": "approve"}
     assert 'name="decision"' not in visit("auditor").get("/approvals").text
-    for name, status, said in (("auditor", 403, "needs the role"), ("author", 403, "wrote this step")):
+    for name, status, said in (("auditor", 403, "approver or admin"), ("author", 403, "wrote this step")):
         response = visit(name).submit("/approvals", **form)
         assert response.status_code == status and words(response).count(said) == 1
     assert visit("approver").submit("/approvals", **form).status_code == 303
@@ -240,3 +240,19 @@ def test_an_altered_step_is_hidden_and_breaks_the_chain_from_there(tmp_path, vis
     assert "Chain broken" in page.text and "Chain valid" not in page.text and "score 748" not in page.text
     assert page.text.count(">unverified<") == 2 and "Altered." in page.text
     assert evidence.status_code == 409 and "does not verify" in evidence.text
+
+
+def test_no_odd_value_breaks_a_page(server, visit):
+    odd = [None, "", [], {}, "[" * 3000 + "]" * 3000, "{not json", "[1e999]", 10**400, {"items": 1, "get": [[]]}]
+    kinds = ("tool_call", "tool_result", "recommendation", "human_decision", "session_end")
+    times = ("0001-01-02T00:00:00Z", "9999-12-30T00:00:00Z")
+    fields = ("tool", "role", "outcome", "decision", "confidence", "latency_ms")
+    server.ledger.log_steps(
+        step("odd", value, kind, "odd", input=value, created_at=times[number % 2], reasoning={"decision": value})
+        | dict.fromkeys(("metadata", "metrics"), dict.fromkeys(fields, value))
+        for number, value in enumerate(odd)
+        for kind in kinds
+    )
+    visitor = visit("approver")
+    for path in ("/session?id=odd", "/?agent=odd", "/flags?agent=odd", "/overview?agent=odd", "/approvals?status=all"):
+        assert visitor.get(path).status_code == 200, path
