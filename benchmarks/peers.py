@@ -42,7 +42,8 @@ def json_to_parquet_cpu_s(source, target):
     import duckdb
 
     with duckdb.connect() as db:
-        sql = "COPY (FROM read_json($source, maximum_depth = 2, sample_size = 50000) ORDER BY session_id) TO $target (COMPRESSION zstd)"
+        rows = "FROM read_json($source, maximum_depth = 2, sample_size = 50000) ORDER BY session_id"
+        sql = f"COPY ({rows}) TO $target (COMPRESSION zstd)"
         return seconds(lambda: db.execute(sql, {"source": str(source), "target": str(target)}), time.process_time)
 
 

@@ -16,6 +16,9 @@ from stepseal.core.merkle import leaf_hash
 from stepseal.core.step import Step, StepType, check_step, parse_object
 from stepseal.core.values import from_micros, jsonable, parse_time
 
+_STEP_FIELDS = frozenset(Step.model_fields)
+# Every field is given, since pydantic takes longer to fill in a default than we take to verify a step.
+_BLANK: dict[str, Any] = dict.fromkeys(Step.model_fields) | {"agent_id": "", "step_type": "", "attested_by": None}
 _TYPES = {member.value: member for member in StepType}
 
 
@@ -42,13 +45,13 @@ class RecordedStep(Step):
 def recorded_step(header: Header, raw_header: bytes, body: bytes | None, keyring: Keyring) -> RecordedStep:
     """`body` must already have been checked against the header."""
     received_at = from_micros(header.received_ms * 1000)
-    fields: dict[str, Any] = {"agent_id": "", "step_type": "", "content": None, "created_at": received_at}
+    fields = _BLANK | {"metadata": {}, "created_at": received_at}
     if body is not None:
         published = parse_object(body)
         check_step(published)
         if published["session_id"] != header.session_id:
             raise InvalidInput("it names another session")
-        fields |= {k: v for k, v in published.items() if k in Step.model_fields and v is not None}
+        fields |= {k: v for k, v in published.items() if k in _STEP_FIELDS and v is not None}
         if published.get("created_at"):
             fields["created_at"] = parse_time(published["created_at"])
         elif published.get("logged_at") is not None:
@@ -56,7 +59,6 @@ def recorded_step(header: Header, raw_header: bytes, body: bytes | None, keyring
         step_type = fields["step_type"].lower()
         fields["step_type"] = _TYPES.get(step_type, step_type)
         fields["attested_by"] = attested_writer(body, keyring, header.index)
-    fields.setdefault("metadata", {})
     fields.update(session_id=header.session_id, step_id=header.step_id, step_number=header.step_number)
     return RecordedStep.model_construct(
         **fields,

@@ -1,0 +1,52 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stepseal.ledger.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run(command, folder, **env):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path, **env}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_readmes_snippets_run(tmp_path):
+    (program,), (_, commands) = snippets("README.md", "python"), snippets("README.md", "sh")
+    assert "'step_count': 3, 'outcome': 'approved'" in run([sys.executable, "-c", program], tmp_path)
+    out = run(["sh", "-ec", commands], tmp_path)
+    assert out.count("above the") == 2 and "Evidence    intact" in out
+
+
+def test_the_recording_and_auditing_snippets_run(tmp_path):
+    run([sys.executable, "-c", snippets("docs/recording.md", "python")[0]], tmp_path)
+    commands = "".join(snippets("docs/auditing.md", "sh")).replace("2,5-7", "2")
+    assert "up to the kept checkpoint" in run(["sh", "-ec", commands], tmp_path, STEPSEAL_LEDGER="ledger")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_readme_lists_every_page_and_the_manual_every_setting():
+    readme, settings = PAGES[0].read_text(), (ROOT / "docs/settings.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [name for name in Settings.model_fields if f"`{name}`" not in settings] == []
