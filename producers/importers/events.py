@@ -29,9 +29,12 @@ _ALIASES = {
 _OBJECTS = ("metadata", "metrics", "facts", "provenance")
 _STRUCTURED = (*_OBJECTS, "input", "context", "output", "reasoning")
 _LABELS = _FIELDS - {*_STRUCTURED, "content", "created_at", "error"}
+_SHARED = ("session_id", "agent_id", "created_at", "stage", "subject_id", "purpose", "classification")
 _BUILT_IN_TYPES = frozenset(StepType)
 _STEP_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_:-]{0,63}")
 _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
+_ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
+_TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
 _CALL = re.compile(r"([A-Za-z_][\w.-]{0,200})\((.*)\)", re.DOTALL)
 _MAX_PARSED_CALL_CHARS = 100_000
 _MAX_WAITING = 10_000
@@ -101,6 +104,8 @@ def _layout(keys: tuple[str, ...]) -> dict[str, str]:
     for field, aliases in _ALIASES.items():
         if field not in layout and (alias := next((each for each in aliases if each in names), None)):
             layout[field] = names[alias]
+    if "date" in names and _plain_name(layout["created_at"]) == "time":
+        layout["date"] = names["date"]
     if "step_type" not in layout and "role" in names:
         layout["role"] = names["role"]
     if _plain_name(layout.get("step_type", "")) == "step_type" and "name" not in names:
@@ -118,6 +123,15 @@ def is_own(record: dict[str, Any]) -> bool:
     return _plain_name(_layout(tuple(record)).get("step_type", "")) == "step_type"
 
 
+def as_message(record: dict[str, Any]) -> dict[str, Any]:
+    """With `role` and `content` under those names, however a sheet's header spells them."""
+    layout = _layout(tuple(record))
+    names = {layout[field]: field for field in ("role", "content", "created_at") if field in layout}
+    if "role" not in layout or ("role" in record and "content" in record):
+        return record
+    return {names.get(key, key): value for key, value in record.items()}
+
+
 def inherit(record: dict[str, Any], outer: dict[str, Any], first: bool) -> dict[str, Any]:
     """A list's items share the session and agent named around it. The first keeps the other fields."""
     own, around = _layout(tuple(record)), _layout(tuple(outer))
@@ -133,6 +147,12 @@ def event_steps(record: dict[str, Any], date_order: str | None) -> list[Draft]:
     layout = _layout(tuple(record))
     rest = dict(record)
     step = {field: rest.pop(key) for field, key in layout.items()}
+    if "date" in step:
+        day = step.pop("date")
+        if _TIME_OF_DAY.match(time := str(step["created_at"] or "").strip()) or not time:
+            step["created_at"] = f"{day or ''} {time}".strip()
+        else:
+            rest[layout["date"]] = day
     if isinstance(record, Cells):
         step = {
             field: _cell(field, text, record.separator)
@@ -152,19 +172,49 @@ def event_steps(record: dict[str, Any], date_order: str | None) -> list[Draft]:
     if not is_own(record):
         for field in [field for field in step if not _fits(field, step[field])]:
             rest[layout[field]] = step.pop(field)
+        _unwrap_message(step, rest, layout)
     _nest(step, rest)
 
     if role := step.pop("role", None):
-        own = step.pop("metadata", None) or {}
-        message = {name: step.pop(name) for name in ("content", "name", "tool_call_id") if name in step}
-        steps = [step | each for each in message_steps(rest | message | {"role": role})]
-        keep(steps[0]["metadata"], own)
-        return steps
+        return _message_steps(step, rest | {"role": role})
     _complete(step, record)
     if rest and isinstance(metadata := step.get("metadata") or {}, dict):
         keep(metadata, rest)
         step["metadata"] = metadata
     return [{field: value for field, value in step.items() if value is not None or field == "content"}]
+
+
+def _message_steps(line: Draft, message: dict[str, Any]) -> list[Draft]:
+    """The line's own id and measures go on one step: on all, they would clash and be counted twice."""
+    message |= {name: line.pop(name) for name in ("content", "name", "tool_call_id") if name in line}
+    first, *others = message_steps(message)
+    for field, value in line.items():
+        if field not in first:
+            first[field] = value
+        elif isinstance(value, dict) and isinstance(first[field], dict):
+            keep(first[field], value)
+        elif value is not None:
+            keep(first["metadata"], {field: value})
+    shared = {field: line[field] for field in _SHARED if field in line}
+    if line_id := line.get("idempotency_key") or line.get("step_id"):
+        others = [step | {"idempotency_key": f"{line_id}:{n}"} for n, step in enumerate(others, 2)]
+    return [first, *(shared | step for step in others)]
+
+
+def _unwrap_message(step: Draft, rest: dict[str, Any], layout: dict[str, str]) -> None:
+    """A log's line may be a chat message that has a type too, or may hold one."""
+    if isinstance(inner := step.get("content"), dict) and label(inner.get("role")) and "content" in inner:
+        inner = dict(inner)
+        if "role" in step:
+            rest[f"_{layout['role']}"] = step["role"]
+        step |= {name: inner.pop(name) for name in ("role", "content")}
+        keep(rest, inner)
+    elif step.get("step_type") == "message" and label(rest.get("role")):
+        step["role"] = rest.pop("role")
+    else:
+        return
+    if "step_type" in step:
+        keep(rest, {layout["step_type"]: step.pop("step_type")})
 
 
 def _missing(field: str, record: dict[str, Any]) -> InvalidInput:
@@ -174,6 +224,8 @@ def _missing(field: str, record: dict[str, Any]) -> InvalidInput:
 
 
 def _cell(field: str, text: str, separator: str) -> Any:
+    if field.endswith("_id") and _ROUNDED.fullmatch(text):  # Different ids would become one.
+        raise InvalidInput(f"{field} {text} was rounded by a spreadsheet: format the column as text and save again")
     if field in _LABELS or field in ("created_at", "error", "role"):
         return text
     if field not in ("content", "reasoning") and (number := _number(text, separator)) is not None:

@@ -7,7 +7,7 @@ from stepseal.core.errors import InvalidInput
 from stepseal.core.step import Step
 from stepseal.producers.importers.record import DECODER, Cells, Columns, keep
 
-_MARKS = ("session_id", "step_id", "audit_id", "step_number", "hash")
+_MARKS = frozenset({"session_id", "step_id", "audit_id", "step_number", "hash"})
 _ASSIGNED = frozenset(
     {"content_is_json", "step_number", "audit_id", "hash", "prev_hash", "received_at", "attested_by"}
     | {"partition", "entry_index", "verified"}
@@ -17,7 +17,7 @@ _FIELDS = frozenset(Step.model_fields)
 
 
 def is_export(columns: Collection[str]) -> bool:
-    return all(mark in columns for mark in _MARKS)
+    return "audit_id" in columns and _MARKS.issubset(columns)
 
 
 def exported_step(row: dict[str, Any]) -> dict[str, Any]:

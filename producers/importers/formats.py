@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.ids import MAX_ID_CHARS
+from stepseal.core.values import dumps
 from stepseal.producers.importers import events
 from stepseal.producers.importers.exports import exported_step, is_export
 from stepseal.producers.importers.messages import Draft, is_message
@@ -132,14 +133,17 @@ class _Reading:
             # The session is named after all its messages, so the mended file would be a second session.
             yield Problem(None, "the messages are one transcript, which is imported once it has no bad line")
         elif self._transcript:
-            yield from self._run(None, self._transcript, {}, False) or []
+            try:
+                yield from self._run(None, self._transcript, {}, False) or []
+            except InvalidInput as error:
+                yield Problem(None, str(error))
         # A trace read without some of its spans could give other steps, or another session, than the whole.
         if self._staging and self.damaged and (count := self._staging.drop_partial(self.damaged_traces)):
             yield Problem(None, f"traces that may have spans on a bad line are imported once it is mended: {count:,}")
         for step in self._staging.drain() if self._staging else ():
             if self._options.agent and step["agent_id"].startswith("unknown_service"):
                 step["agent_id"] = self._options.agent
-            yield Found(None, step, len(_spell(step)))
+            yield Found(None, step, len(dumps(step)))
         for name in self._options.sources.keys() - self._mapped:
             yield Problem(None, f"--map {name}: no record has a field {self._options.sources[name]!r:.60}")
 
@@ -179,11 +183,11 @@ class _Reading:
             return run
         if outer:
             value = events.inherit(value, outer, first)
-        if is_message(value) and not events.has_fields(value, "session_id"):
-            self._transcript_size += len(_spell(value))
+        if not events.has_fields(value, "session_id") and is_message(message := events.as_message(value)):
+            self._transcript_size += len(_spell(message))
             if self._transcript_size > MAX_DOCUMENT_CHARS:
                 raise InvalidInput("messages without a session_id make one transcript, which is limited to 256 MiB")
-            self._transcript.append(value)
+            self._transcript.append(message)
             return []
         return self._event(line, value)
 
@@ -208,14 +212,15 @@ class _Reading:
     def _run_steps(self, line: int | None, run: Run, outer: dict[str, Any]) -> Iterator[Found]:
         """Each key covers the run up to its step, so a transcript that has grown adds only its new end."""
         self._note(run.format)
-        whole = sha256(_spell([run.name, run.steps]).encode()).digest()[:16]
+        spellings = [_spell(step).encode() for step in run.steps]
+        whole = sha256(b"[%b,[%b]]" % (_spell(run.name).encode(), b",".join(spellings))).digest()[:16]
         repeat = self._repeat(whole)
         session_id = run.name if run.unique else f"{run.name}-{whole.hex()[:16]}" + f"-{repeat}" * (repeat > 1)
         if outer:
             keep(run.steps[0]["metadata"], {"file": outer})
+            spellings[0] = _spell(run.steps[0]).encode()
         so_far = sha256()
-        for step in run.steps:
-            spelled = _spell(step).encode()
+        for step, spelled in zip(run.steps, spellings, strict=True):
             so_far.update(spelled)
             step |= {
                 "session_id": session_id,
@@ -245,8 +250,10 @@ class _Reading:
 
     def _repeat(self, digest: bytes) -> int:
         """How many times the file has had this content, counting this one."""
-        upsert = "INSERT INTO repeats VALUES (?, 1) ON CONFLICT DO UPDATE SET n = n + 1 RETURNING n"
-        return int(self._repeats.execute(upsert, (digest,)).fetchone()[0])
+        if self._repeats.execute("INSERT OR IGNORE INTO repeats VALUES (?, 1)", (digest,)).rowcount:
+            return 1  # Most are new, and RETURNING is slow.
+        again = "UPDATE repeats SET n = n + 1 WHERE digest = ? RETURNING n"
+        return int(self._repeats.execute(again, (digest,)).fetchone()[0])
 
     def _note(self, form: str) -> None:
         if form not in self._findings.formats:

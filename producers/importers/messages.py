@@ -22,6 +22,7 @@ _TOKENS = {
 }
 _MAX_SUMMARY_CHARS = 4000
 _MAX_LABEL_CHARS = 1024
+_spell = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str).encode
 
 
 def is_message(value: Any) -> bool:
@@ -35,7 +36,10 @@ def is_message(value: Any) -> bool:
 
 def take(fields: dict[str, Any], *names: str) -> Any:
     """Remove and return the first of these fields that is set."""
-    return next((fields.pop(name) for name in names if fields.get(name) is not None), None)
+    for name in names:
+        if fields.get(name) is not None:
+            return fields.pop(name)
+    return None
 
 
 def message_steps(message: Any) -> list[Draft]:
@@ -47,7 +51,7 @@ def message_steps(message: Any) -> list[Draft]:
         return _block_steps("assistant", [rest])
     role = (label(take(rest, "role", "type")) or "unknown").lower()
     role = _ROLES.get(role, role)
-    content = take(rest, "content", "parts")
+    content = take(rest, "content", "parts", "text")
     blocks = content if isinstance(content, list) else [] if content in (None, "") else [content]
     if role == "tool" and not any(_kind(block) in _RESULTS for block in blocks):
         return [result_step(rest | {"content": content})]
@@ -74,9 +78,9 @@ def message_steps(message: Any) -> list[Draft]:
 
 
 def conclude(steps: list[Draft]) -> None:
-    """Make a reply's text its conclusion, unless the reply goes on to call a tool."""
+    """Make a reply's text its conclusion, unless the reply goes on to use a tool."""
     for step in reversed(steps):
-        if step["step_type"] == "tool_call":
+        if step["step_type"] in ("tool_call", "tool_result"):
             return
         if step["metadata"].get("role") == "assistant" and not step["metadata"].get("thinking"):
             step["step_type"] = "conclusion"
@@ -152,7 +156,7 @@ def pair_results(steps: list[Draft]) -> None:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+    return value if isinstance(value, str) else _spell(value)
 
 
 def _tool_step(step_type: str, rest: dict[str, Any]) -> Draft:
@@ -233,4 +237,5 @@ def _thinking(block: dict[str, Any]) -> Draft:
 
 
 def _keep_rest(step: Draft, rest: dict[str, Any]) -> None:
-    keep(step["metadata"], {name: value for name, value in rest.items() if value is not None})
+    if rest:
+        keep(step["metadata"], {name: value for name, value in rest.items() if value is not None})

@@ -18,8 +18,14 @@ _BOOLEANS = {"true": True, "false": False}
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 _FORMULA_ERROR = re.compile(r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
 _CURRENCY = re.compile(r"[$€£¥₹]")
-_SPELLED_DATE = re.compile(r"\w+[-/. ]\w+[-/., ] ?\d{4}|\d{4}[/.]\d\d?[/.]\d\d?")
-_UNIT = re.compile(r"\(\D+\)|\[\D+\]|-")
+_SPELLED_DATE = re.compile(r"\w+[-/. ]\w+[-/., ] ?\d{4}|\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?(/\d\d?/|-[A-Za-z]{3}-)\d\d")
+_DATE_NAME = re.compile(
+    r"(.*[ _-])?(?<!to[ _-])(date|datetime|timestamp|deadline|expires|expiry)([ _-].*)?|day|.*[ _-]at"
+    r"|(valid|effective)([ _-]?(from|to|until))?",
+    re.IGNORECASE,
+)
+_SERIAL_DAYS = (18_264, 73_051)  # 1950 to 2099, as spreadsheets count them.
+_UNIT = re.compile(r"\(\D+\)|\[\D+\]|[-%$€£¥₹]")
 
 Column = dict[int, str]
 """The cells that have a value, by line."""
@@ -76,6 +82,7 @@ def _typed(records: list[Record], decimal: str | None) -> list[dict[str, Any]]:
     for name, cells in filled.items():
         if numbers[name]:
             columns[name] = _settle(name, cells, numbers[name], proven)
+            _refuse_serial_dates(name, columns[name])
         else:
             _refuse_spoilt_numbers(name, cells)
             columns[name] = _booleans(cells) or _dates(name, cells) or {n: c for n, c in texts[name].items() if c}
@@ -99,6 +106,17 @@ def _settle(name: str, cells: Column, readings: dict[str, dict[int, Any]], prove
                 "thousands mark: say which is the decimal mark with --decimal"
             )
     return {line: float(n) for line, n in one.items()} if float in map(type, one.values()) else one
+
+
+def _refuse_serial_dates(name: str, numbers: dict[int, Any]) -> None:
+    """Only its column's name tells a date that has lost its format from an amount."""
+    first_day, last_day = _SERIAL_DAYS
+    if _DATE_NAME.fullmatch(name) and all(first_day <= number <= last_day for number in numbers.values()):
+        line, number = next(iter(numbers.items()))
+        raise InvalidInput(
+            f"{line}: {number} in column {name!r:.60} looks like a spreadsheet's serial date: format the "
+            "column as a date and save again, or save the table as JSON to keep the number"
+        )
 
 
 def _refuse_spoilt_numbers(name: str, cells: Column) -> None:

@@ -1,7 +1,6 @@
 """A whole run of an agent as a session: chat transcripts, request and response bodies, and ATIF."""
 
 import re
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from stepseal.producers.importers.messages import (
 )
 from stepseal.producers.importers.numbers import read_number
 from stepseal.producers.importers.record import embedded_json, keep, label, lookup
-from stepseal.producers.importers.times import read_time
+from stepseal.producers.importers.times import AmbiguousDate, read_time
 
 _MESSAGE_LISTS = ("messages", "traj", "history", "conversation", "trajectory", "transcript", "contents")
 _SESSION_IDS = ("session_id", "conversation_id", "thread_id")
@@ -71,9 +70,12 @@ def read_run(record: dict[str, Any], outer: dict[str, Any], date_order: str | No
             step.setdefault("provenance", {"model_id": model})
     _add_run_fields(steps, rest)
     _add_times(steps, rest, date_order)
-    if agent := label(lookup(rest, "agent_id", "agent.name", "agent", "agent_name")):
-        for step in steps:
-            step["agent_id"] = agent
+    shared = {"agent_id": lookup(rest, "agent_id", "agent.name", "agent", "agent_name")}
+    if label(lookup(outer | rest, "subject_id")):  # Without one, a classification may be a model's answer.
+        shared |= {field: lookup(outer | rest, field) for field in ("subject_id", "purpose", "classification")}
+    shared = {field: text for field, value in shared.items() if (text := label(value))}
+    for step in steps:
+        step |= shared
 
     # ATIF's session ids are not unique: tools write one placeholder into every file.
     if form != "ATIF" and (session_id := label(lookup(rest, *_SESSION_IDS))):
@@ -174,13 +176,17 @@ def _add_run_fields(steps: list[Draft], rest: dict[str, Any]) -> None:
 
 
 def _add_times(steps: list[Draft], rest: dict[str, Any], date_order: str | None) -> None:
-    """A step without a time has that of the step before it. One that can't be read stays in metadata."""
+    """A step without a time has that of the step before it. One that is no date stays in metadata."""
 
     def first_time(fields: dict[str, Any], *names: str) -> datetime | None:
         for name in names:
             if (value := lookup(fields, name)) is not None:
-                with suppress(InvalidInput):
+                try:
                     return read_time(value, date_order)
+                except AmbiguousDate:
+                    raise
+                except InvalidInput:
+                    continue
         return None
 
     own = [

@@ -30,6 +30,7 @@ _TOO_LONG = "a line or JSON document is over 256 MiB: split it, or save it as JS
 _HEAD_LINES = 50
 _HEAD_CHARS = 2**20
 _DECORATION = re.compile(r"\s*(```|//|$)")  # Code fences, comments and blank lines.
+_DECORATED_LINE = re.compile(r"\n[ \t]*+(?:```|//).*")
 _JSON_START = re.compile(r'\s*(\{|\[\s*([\[\]{"\d]|$))')
 _SPACE = re.compile(r"\s*")
 
@@ -45,6 +46,8 @@ def read_records(path: str | Path, encoding: str | None = None) -> Iterator[Reco
             file: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(Path(path).open("rb"))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
+            if file.peek(4).startswith(b"PK\x03\x04"):
+                raise InvalidInput("this is a workbook or a zip archive: save the sheet as CSV UTF-8, or unzip it")
             if file.peek(4).startswith(b"PAR1"):
                 yield from _parquet_records(io.BytesIO(file.read()) if str(path) == "-" else file)
             else:  # Bytes that are not text are kept apart, so that they spoil only their own line.
@@ -147,15 +150,16 @@ def _why(error: Exception) -> str:
 
 def _json_document(lines: Iterable[str]) -> Iterator[Record | Problem]:
     """Values that span lines. The items of an outermost array are the records."""
-    buffer = io.StringIO()
+    buffer = io.StringIO(newline=None)  # Turns every line ending into \n.
+    size = buffer.write("\n")
     for number, line in enumerate(lines, 1):
-        if undecodable(line):
+        if not line.isascii() and undecodable(line):
             yield Problem(number, NOT_TEXT)
             return
-        buffer.write("\n" if _DECORATION.match(line) else line.rstrip("\r\n") + "\n")
-        if buffer.tell() > MAX_DOCUMENT_CHARS:
+        size += buffer.write(line)
+        if size > MAX_DOCUMENT_CHARS:
             raise InvalidInput(_TOO_LONG)
-    text = buffer.getvalue()
+    text = _DECORATED_LINE.sub("\n", buffer.getvalue())[1:]
     buffer.close()
 
     number, counted, position, in_array = 1, 0, 0, False

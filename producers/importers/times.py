@@ -10,6 +10,7 @@ from stepseal.core.errors import InvalidInput
 DATE_ORDERS = ("dmy", "mdy")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _NUMBER = re.compile(r"\d{9,19}(\.\d+)?|\d{1,7}(\.\d+)?")  # Eight digits are an ISO date.
+_COMPACT = re.compile(r"((?:19|20)\d{6})(\d{4}|\d{6}|\d{9})")  # As a count since 1970, centuries off or in 1976.
 _OFFSET = re.compile(r"(?:utc|gmt)?([-+])(\d\d?)(?::?([0-5]\d))?", re.IGNORECASE)
 _SPELLED = re.compile(
     r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
@@ -17,6 +18,10 @@ _SPELLED = re.compile(
     r"(?:[t, ] ?(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
     r" ?(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|(?:utc|gmt)?[-+]\d\d?:?(?:\d\d)?)?)?"
 )
+
+
+class AmbiguousDate(InvalidInput):
+    """A date that `--date-order` would settle."""
 
 
 def parse_zone(name: str) -> tzinfo | None:
@@ -50,6 +55,8 @@ def read_time(value: Any, date_order: str | None = None) -> datetime:
 def _read(value: Any, date_order: str | None) -> datetime:
     if isinstance(value, date):
         return value if isinstance(value, datetime) else datetime.combine(value, time())
+    if compact := _COMPACT.fullmatch(str(value)):
+        return datetime.fromisoformat(f"{compact[1]}T{compact[2][:6]}.{compact[2][6:]}".rstrip("."))
     if type(value) in (int, float) or _NUMBER.fullmatch(value):
         return _since_1970(float(value))
     try:
@@ -75,6 +82,8 @@ def _spelled(text: str, date_order: str | None) -> datetime:
     a, b, c = found["a"], found["b"], found["c"]
     if a.isdigit() and len(a) == 4:
         year, month, day = a, b, c
+    elif found["mark"] == "-" and len(c) <= 2 and (a + b).isdigit() and not date_order:
+        raise AmbiguousDate(f"{text!r:.60} could be year first: write the year in full, or add --date-order dmy or mdy")
     elif _day_comes_first(text, a, b, date_order or ("dmy" if found["mark"] == "." else None)):
         day, month, year = a, b, c
     else:
@@ -83,7 +92,7 @@ def _spelled(text: str, date_order: str | None) -> datetime:
     if found["half"]:
         hour = hour % 12 + 12 * (found["half"] == "pm")
     return datetime(
-        int(year) + 2000 * (len(year) <= 2),
+        int(year) if len(year) > 2 else 1969 + (int(year) - 69) % 100,  # As POSIX reads two digits.
         int(month) if month.isdigit() else _MONTHS.index(month[:3]) + 1,
         int(day),
         hour,
@@ -100,5 +109,5 @@ def _day_comes_first(text: str, a: str, b: str, date_order: str | None) -> bool:
     if date_order:
         return date_order == "dmy"
     if int(a) != int(b) and max(int(a), int(b)) <= 12:
-        raise InvalidInput(f"{text!r:.60} could be day first or month first: add --date-order dmy or mdy")
+        raise AmbiguousDate(f"{text!r:.60} could be day first or month first: add --date-order dmy or mdy")
     return int(a) > 12

@@ -56,7 +56,7 @@ def first(attributes: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 def agent_name(span: Span) -> str | None:
     named = label(first(span.attributes, ("gen_ai.agent.name", "agent.name", "gen_ai.agent.id")))
-    return named or (span.name if span.kind == "agent" else None)
+    return named or (label(span.name.removeprefix("invoke_agent")) if span.kind == "agent" else None)
 
 
 def labels(attributes: dict[str, Any]) -> dict[str, str]:

@@ -20,7 +20,15 @@ def java():
     classpath = subprocess.check_output([sys.executable, ROOT / "infra/local_kafka.py", "--classpath"], text=True)
 
     def run(source, *arguments, stdin=""):
-        command = ["java", "-XX:TieredStopAtLevel=1", "-cp", classpath.strip(), ROOT / source, *map(str, arguments)]
+        command = [
+            "java",
+            "-XX:TieredStopAtLevel=1",
+            "-XX:+UseSerialGC",
+            "-cp",
+            classpath.strip(),
+            ROOT / source,
+            *map(str, arguments),
+        ]
         return subprocess.check_output(command, input=stdin, encoding="utf-8", env=os.environ | {"LC_ALL": "C.UTF-8"})
 
     return run

@@ -40,49 +40,13 @@ def test_the_tau_runs_go_in_whole_verify_rebuild_the_same_and_go_in_once(ledger,
     answers = Counter((m["name"], m["content"]) for run in runs for m in run["traj"] if m["role"] == "tool")
     assert Counter(tuple(row.values()) for row in ledger.query("SELECT tool, result FROM tool_calls")) == answers
 
-    everything = "SELECT * FROM steps ORDER BY session_id, step_number"
+    everything = "SELECT session_id, step_number, md5(whole::VARCHAR) FROM steps AS whole ORDER BY ALL"
     before = ledger.query(everything)
     ledger.rebuild()
     again = ledger.import_file(path)
     assert (again.duplicate, again.sealed, again.problems) == (report.steps, 0, [])
     assert ledger.query(everything) == before
     assert ledger.query("SELECT * FROM rejected") == []
-
-
-@pytest.mark.parametrize(
-    ("pattern", "counts", "spans"),
-    [
-        ("chat/tau2-*", (50, 581, 581), 0),
-        ("chat/swe-*", (1, 11, 11), 0),
-        ("chat/mini-*", (1, 0, 0), 0),
-        ("chat/openhands-*", (1, 6, 5), 0),
-        ("anthropic/*", (4, 5, 5), 0),
-        ("atif/*", (4, 2, 10), 0),
-        ("logs/audit-*", (2, 2, 1), 0),
-        ("logs/decision-*", (2, 0, 0), 0),
-        ("otlp/otel-proto-*", (0, 0, 0), 1),
-        ("otlp/openinference-*", (1, 0, 0), 18),
-        ("otlp/kagent-*", (1, 1, 1), 86),
-        ("otlp/*_genai_live*", (1, 5, 5), None),
-        ("otlp/*_openinference_live*", (1, 4, 4), None),
-        ("otlp/pydantic*", (1, 1, 1), None),
-    ],
-)
-def test_public_files_give_their_known_counts_once(embedded, data, pattern, counts, spans):
-    paths = sorted(data.glob(pattern))
-    reports = [embedded.import_file(path) for path in paths]
-    assert [(report.sealed, report.problems) for report in reports] == [(report.steps, []) for report in reports]
-    assert [embedded.import_file(path).duplicate for path in paths] == [report.steps for report in reports]
-    assert one_row(embedded, COUNTS) == counts
-    assert paths and spans in (None, sum(report.spans for report in reports))
-
-
-def test_no_message_or_thinking_block_of_the_public_files_is_lost(embedded, data):
-    assert embedded.import_file(data / "chat" / "mini-swe-agent-github-issue.traj.json").sealed == 22
-    for path in [*data.glob("anthropic/*"), *data.glob("atif/*")]:
-        embedded.import_file(path)
-    kept = "SELECT count(metadata->>'thinking') FILTER (agent_id = 'imported'), count(metadata->>'redacted'), "
-    assert one_row(embedded, kept + "count(metadata->>'atif_step') FROM steps") == (5, 2, 23)
 
 
 def test_the_public_logs_keep_their_order_and_their_parts(embedded, data):

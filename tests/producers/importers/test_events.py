@@ -121,3 +121,30 @@ def test_an_exported_csv_loses_its_guards_and_other_files_keep_their_apostrophes
         base | {"content": "", "step_id": "c"},
     ]
     assert read("session_id,step_type,content\ns,note,'=1+1\n").steps[0]["content"] == "'=1+1"
+
+
+def test_a_date_column_and_a_time_column_make_one_time(read):
+    apart = read("Date,Time,Session,Event,Detail\n2026-03-02,2:05 PM,s,note,a\n2026-03-03,,s,note,b\n")
+    joined = read("Time,Session,Event,Detail\n2026-03-02T14:05,s,note,a\n2026-03-03,s,note,b\n")
+    assert apart.steps == joined.steps and len(apart.steps) == 2
+
+
+def test_an_id_that_a_spreadsheet_rounded_is_refused(read):
+    result = read("session,event,detail\n1.23457E+15,note,a\n")
+    assert result.steps == [] and "rounded by a spreadsheet" in result.problems[0].reason
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_line_that_is_or_holds_a_message_gives_its_thinking_and_its_calls(read, wrapped):
+    blocks = [{"type": "thinking", "thinking": "hm"}, {"type": "tool_use", "id": "1", "name": "find", "input": {}}]
+    message = {"type": "message", "role": "assistant", "content": blocks, "usage": {"input_tokens": 3}}
+    result = read([{"sessionId": "s", "cwd": "/app"} | ({"type": "turn", "message": message} if wrapped else message)])
+    assert result.types == ["reasoning", "tool_call"]
+    assert (result.steps[0]["metrics"], result.steps[0]["metadata"]["cwd"]) == ({"input_tokens": 3}, "/app")
+
+
+def test_a_message_that_makes_several_steps_gives_each_its_own_id_and_is_measured_once(read):
+    line = {"session_id": "s", "step_id": "m1", "subject_id": "ann", "metrics": {"cost": 2}, "role": "assistant"}
+    result = read([line | {"content": "Looking.", "tool_calls": [{"name": "find"}], "usage": {"input_tokens": 3}}])
+    assert len(set(result.ids)) == 2 and {step["subject_id"] for step in result.steps} == {"ann"}
+    assert [step.get("metrics") for step in result.steps] == [{"input_tokens": 3, "cost": 2}, None]

@@ -81,3 +81,20 @@ def test_a_table_of_one_column_or_with_an_unnamed_index_keeps_its_header(rows):
 def test_a_faulty_table_is_refused_with_its_line(rows, text, message):
     with pytest.raises(InvalidInput, match=message):
         rows(text)
+
+
+@pytest.mark.parametrize("dates", ["3/2/26 3/14/26", "2-Mar-26 14-Mar-26", "2026-03-02 3/14/2026"])
+def test_short_years_and_mixed_spellings_become_iso(rows, dates):
+    assert rows("\n".join(["day", *dates.split()])) == [{"day": "2026-03-02"}, {"day": "2026-03-14"}]
+
+
+def test_a_row_of_bare_unit_signs_is_refused(rows):
+    with pytest.raises(InvalidInput, match=":2: this looks like a row of units"):
+        rows("product,limit,rate\n,$,%\npersonal,25000,4\n")
+
+
+@pytest.mark.parametrize("name", ["Start Date", "created_at", "valid_from"])
+def test_serial_numbers_under_a_dates_name_are_refused_and_amounts_are_not(rows, name):
+    with pytest.raises(InvalidInput, match=r":2: 46095 in column .* serial date"):
+        rows(f"id,{name}\na,46095\n")
+    assert rows("income_from,year_to_date\n46095,46095\n") == [{"income_from": 46095, "year_to_date": 46095}]

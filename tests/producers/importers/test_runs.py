@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -146,3 +147,33 @@ def test_any_record_gives_steps_or_a_problem_and_its_neighbour_is_read(tmp_path,
     (tmp_path / "input").write_text(f"{json.dumps(shape | fields)}\n{json.dumps(good)}\n")
     report = import_file(None, str(tmp_path / "input"), Options())
     assert report.steps >= 1 and all(problem.line != 2 for problem in report.problems)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "Role,Message\nUser,hi\nAssistant,hello\n",
+        [{"messages": [{"role": "user", "text": "hi"}, {"role": "assistant", "text": "hello"}]}],
+    ],
+)
+def test_a_transcripts_text_is_found_under_its_other_names(read, saved):
+    steps = read(saved).steps
+    assert [(step["step_type"], step["content"]) for step in steps] == [("observation", "hi"), ("conclusion", "hello")]
+
+
+@pytest.mark.parametrize("wrap", [lambda message: {"messages": [message]}, dict])
+def test_an_ambiguous_date_in_a_transcript_is_reported_and_not_replaced(read, wrap):
+    saved = [wrap({"role": "user", "content": "hi", "timestamp": "01/02/2026 10:00"})]
+    assert read(saved).steps == [] and "--date-order" in read(saved).problems[0].reason
+    assert read(saved, date_order="dmy").steps[0]["created_at"].month == 2
+
+
+def test_an_atif_step_that_acts_is_no_conclusion(read):
+    acts = {"source": "agent", "message": "ls", "observation": {"results": [{"content": "a.txt"}]}}
+    assert read([{"schema_version": "ATIF-v1.4", "steps": [acts]}]).types == ["reasoning", "tool_result"]
+
+
+def test_a_runs_subject_is_on_every_step_so_that_consent_applies(read):
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+    steps = read([{"customer": 7, "purpose": "care", "messages": messages}], sources={"subject_id": "customer"}).steps
+    assert [(step["subject_id"], step["purpose"]) for step in steps] == [("7", "care")] * 2

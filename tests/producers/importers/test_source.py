@@ -104,3 +104,7 @@ def test_a_fault_in_a_document_keeps_the_items_before_it(read):
 def test_a_line_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(source, "MAX_DOCUMENT_CHARS", 200)
     assert "split it" in read([STEPS[0] | {"content": "x" * 200}]).problems[0].reason
+
+
+def test_a_workbook_is_named_as_one(read):
+    assert "save the sheet as CSV" in read(b"PK\x03\x04\x14\0\0\0").problems[0].reason

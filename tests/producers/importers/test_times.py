@@ -51,3 +51,21 @@ def test_what_is_not_a_time_is_refused(value):
 def test_an_unknown_zone_is_refused(name):
     with pytest.raises(InvalidInput, match="not a time zone"):
         parse_zone(name)
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("20260302140510", "2026-03-02T14:05:10"),
+        (202603021405, "2026-03-02T14:05:00"),
+        ("20260302140510250", "2026-03-02T14:05:10.250000"),
+        ("14/03/99", "1999-03-14T00:00:00"),
+    ],
+)
+def test_compact_times_and_short_years_land_in_their_own_century(value, expected):
+    assert read_time(value).isoformat() == expected
+
+
+def test_a_date_that_could_be_year_first_is_refused():
+    with pytest.raises(InvalidInput, match="year first"):
+        read_time("26-03-02 10:00")

@@ -188,3 +188,12 @@ KINDS = st.sampled_from(["chat", "execute_tool", "invoke_agent", "retrieval", "t
 def test_any_attributes_give_valid_steps_and_a_retry_gives_none(shapes):
     spans = [span(n + 1, n or None, gen_ai__operation__name=kind, **fields) for n, (kind, fields) in enumerate(shapes)]
     assert steps_of(spans, spans) == steps_of(spans)
+
+
+@pytest.mark.parametrize(("name", "agent_id"), [("invoke_agent", "desk"), ("invoke_agent triage", "triage")])
+def test_an_unnamed_agent_is_not_named_after_its_operation(name, agent_id):
+    root = agent(gen_ai__agent__name=None)
+    root.name, root.resource = name, {"service.name": "desk"}
+    child = tool(2)
+    child.resource = root.resource
+    assert {step["agent_id"] for step in steps_of([root, child])} == {agent_id}
