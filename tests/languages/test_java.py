@@ -19,16 +19,13 @@ def java():
     require_local_broker()
     classpath = subprocess.check_output([sys.executable, ROOT / "infra/local_kafka.py", "--classpath"], text=True)
 
+    # The broker's own jars would double the time to compile.
+    needed = ("kafka-clients", "slf4j-api", "jackson-core", "jackson-databind", "jackson-annotations")
+    jars = os.pathsep.join(jar for jar in classpath.strip().split(os.pathsep) if Path(jar).name.startswith(needed))
+
     def run(source, *arguments, stdin=""):
-        command = [
-            "java",
-            "-XX:TieredStopAtLevel=1",
-            "-XX:+UseSerialGC",
-            "-cp",
-            classpath.strip(),
-            ROOT / source,
-            *map(str, arguments),
-        ]
+        quick_start = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+        command = ["java", *quick_start, "-cp", jars, ROOT / source, *map(str, arguments)]
         return subprocess.check_output(command, input=stdin, encoding="utf-8", env=os.environ | {"LC_ALL": "C.UTF-8"})
 
     return run

@@ -24,7 +24,7 @@ def contents(ledger, session_id):
     return [each.content for each in ledger.replay_session(session_id).steps]
 
 
-def test_the_tau_runs_go_in_whole_verify_rebuild_the_same_and_go_in_once(ledger, data):
+def test_the_tau_runs_go_in_whole_verify_rebuild_the_same_and_go_in_once(ledger, data, tmp_path):
     path = data / "chat" / "tau-airline-gpt4o.json"
     report = ledger.import_file(path)
     assert (report.sessions, report.sealed, report.problems) == (200, report.steps, [])
@@ -43,8 +43,9 @@ def test_the_tau_runs_go_in_whole_verify_rebuild_the_same_and_go_in_once(ledger,
     everything = "SELECT session_id, step_number, md5(whole::VARCHAR) FROM steps AS whole ORDER BY ALL"
     before = ledger.query(everything)
     ledger.rebuild()
-    again = ledger.import_file(path)
-    assert (again.duplicate, again.sealed, again.problems) == (report.steps, 0, [])
+    (tmp_path / "some.json").write_text(json.dumps(runs[::10]))  # A run's ids don't depend on its file.
+    again = ledger.import_file(tmp_path / "some.json")
+    assert (again.sessions, again.duplicate, again.problems) == (20, again.steps, [])
     assert ledger.query(everything) == before
     assert ledger.query("SELECT * FROM rejected") == []
 

@@ -93,25 +93,20 @@ def test_two_turns_of_a_real_agent_through_the_real_exporter_are_recorded_once(l
     assert (len(ledger.sessions()), ledger.query("SELECT * FROM rejected")) == (2, [])
 
 
-@pytest.mark.parametrize(
-    ("name", "types"),
-    [
-        ("otel-proto-example-trace", ""),
-        ("openinference-rag_earnings_agent", "retrieval observation conclusion"),
-        ("kagent-tempo-batches", "observation observation tool_call tool_result conclusion"),
-    ],
-)
-def test_public_traces_give_the_same_steps_posted_as_imported(embedded, data, name, types):
-    path = data / "otlp" / f"{name}.json"
-    document = json.loads(path.read_text("utf-8"))
+def test_public_traces_give_the_same_steps_posted_as_imported(embedded, data):
+    names = ["otel-proto-example-trace", "openinference-rag_earnings_agent", "kagent-tempo-batches"]
+    paths = [data / "otlp" / f"{name}.json" for name in names]
     with running(embedded) as server:
-        for export in document if isinstance(document, list) else [document]:
-            response = server.call("writer", "POST", "/v1/traces", json=export)
-            assert (response.status_code, response.json()) == (200, {})
-    recorded = embedded.query("SELECT step_type FROM steps ORDER BY step_number")
-    assert [row["step_type"] for row in recorded] == types.split()
-    report = embedded.import_file(path)
-    assert (report.sealed, report.problems) == (0, [])
+        for document in (json.loads(path.read_text("utf-8")) for path in paths):
+            for export in document if isinstance(document, list) else [document]:
+                response = server.call("writer", "POST", "/v1/traces", json=export)
+                assert (response.status_code, response.json()) == (200, {})
+    sessions = "SELECT string_agg(step_type, ' ' ORDER BY step_number) AS types FROM steps GROUP BY session_id"
+    assert sorted(row["types"] for row in embedded.query(sessions)) == [
+        "observation observation tool_call tool_result conclusion",
+        "retrieval observation conclusion",
+    ]
+    assert [(report.sealed, report.problems) for report in map(embedded.import_file, paths)] == [(0, [])] * 3
 
 
 def test_a_tool_span_waits_across_a_restart_for_the_root_that_names_its_session(embedded):
