@@ -40,11 +40,11 @@ class Answer:
 class Playback(ABC):
     """What the recorder needs of a re-run, which lives in a layer above it."""
 
-    open: ClassVar[list["Playback"]] = []  # In any thread.
+    _entered: ClassVar[list["Playback"]] = []  # In any thread.
     session: Session
 
     @abstractmethod
-    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
+    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
 
     @abstractmethod
     def _answer(self, kind: str, name: str, arguments: Any, asked: Any, within: RecordedStep | None) -> Answer | None:
@@ -60,7 +60,7 @@ def recording_session(name: str) -> Session | None:
     if session or isinstance(diversion, Playback):
         return session or diversion.session  # type: ignore[union-attr]
     how = "a thread does not inherit the block, so hand it session.carry(function)"
-    if Playback.open and diversion is None:
+    if Playback._entered and diversion is None:
         raise InvalidInput(f"{name} was called outside any session during a re-run, and was not run: {how}")
     if any_session_open() and threading.current_thread() is not threading.main_thread() and name not in _warned:
         _warned.add(name)
@@ -91,6 +91,8 @@ class Call:
             self._answer = self._diversion._answer(kind, name, fields["input"], metadata.get("asked"), within)
         self.log(step_type, content, step_id=self._step_id, metadata=metadata, **self._shared, **fields)
         self._began = time.perf_counter()
+        # Whether a plain function handed back a coroutine, as it must again in a re-run.
+        self.awaited = bool(self._answer and self._answer.result and self._answer.result.metadata.get("awaited"))
 
     @property
     def answer(self) -> Answer | None:
@@ -119,6 +121,8 @@ class Call:
     def finish(self, content: Any, metadata: dict[str, Any], metrics: Any = None, **fields: Any) -> None:
         step_type = MODEL_RESULT if self._is_model else "tool_result"
         fields |= self._shared | {"parent_id": self._step_id}
+        if self.awaited:
+            metadata = metadata | {"awaited": True}
         if answer := self.answer:  # No time or tokens were spent.
             replaced = answer.replacement is not LIVE
             metadata = metadata | {"replaced" if replaced else "replayed": (answer.result or answer.call).audit_id}

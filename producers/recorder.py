@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar, overload
 
 from stepseal.core.errors import InvalidInput
@@ -41,9 +41,12 @@ def _wrap(function: Callable[..., Any], name: str | None, ignore: Collection[str
         if not (call := tool.start(args, kwargs)):
             return function(*args, **kwargs)
         if call.answer:
-            return tool.replay(call)
+            return tool.replay_async(call) if call.awaited else tool.replay(call)
         with call.running():
             value = function(*args, **kwargs)
+        call.awaited = inspect.iscoroutine(value)  # As from an async function under another decorator.
+        if call.awaited:
+            return tool.finish_async(call, value)
         return tool.finish(call, value)
 
     @functools.wraps(function)
@@ -52,8 +55,7 @@ def _wrap(function: Callable[..., Any], name: str | None, ignore: Collection[str
         if not (call := tool.start(args, kwargs)):
             return await function(*args, **kwargs)
         if call.answer:
-            await call.wait_if_cancelled()
-            return tool.replay(call)
+            return await tool.replay_async(call)
         with call.running():
             value = await function(*args, **kwargs)
         return tool.finish(call, value)
@@ -120,6 +122,15 @@ class _Tool:
         else:
             call.finish(plain, {"form": form})
         return value
+
+    async def finish_async(self, call: Call, pending: Awaitable[Any]) -> Any:
+        with call.running():
+            value = await pending
+        return self.finish(call, value)
+
+    async def replay_async(self, call: Call) -> Any:
+        await call.wait_if_cancelled()
+        return self.replay(call)
 
     def replay(self, call: Call) -> Any:
         assert call.answer

@@ -3,8 +3,9 @@
 import base64
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.values import dumps, jsonable
@@ -40,6 +41,8 @@ class _OwnClass(Exception):
 def _shape(value: Any) -> Any:
     """What JSON loses of a value made of standard types; None if it loses nothing."""
     kind = type(value)
+    if kind is str and not value.isascii() and jsonable(value) != value:  # Such as a file name that is not UTF-8.
+        return {"is": "str", "bytes": jsonable(value.encode(errors="surrogatepass"))}
     if value is None or kind in (str, int, bool) or (kind is float and value - value == 0):
         return None
     if kind in _SCALARS:
@@ -53,7 +56,7 @@ def _shape(value: Any) -> Any:
     shape: dict[str, Any] = {"is": kind.__name__}
     if any(shapes := [_shape(item) for item in items]):
         shape["items"] = shapes
-    if kind is dict and any(type(key) is not str for key in value):
+    if kind is dict and any(type(key) is not str or _shape(key) for key in value):
         shape["keys"] = [[jsonable(key), _shape(key)] for key in value]
     return None if kind in (dict, list) and len(shape) == 1 else shape
 
@@ -63,12 +66,25 @@ def _shaped(plain: Any, shape: Any) -> Any:
         return plain
     if isinstance(shape, str):
         return _SCALARS_BY_NAME[shape](plain)
+    if shape["is"] == "str":
+        return base64.b64decode(shape["bytes"]).decode(errors="surrogatepass")
     items = plain.values() if shape["is"] == "dict" else plain
     if "items" in shape:
         items = [_shaped(item, inner) for item, inner in zip(items, shape["items"], strict=True)]
     if shape["is"] != "dict":
         return _SEQUENCES[shape["is"]](items)
     return dict(zip([_shaped(*key) for key in shape["keys"]] if "keys" in shape else plain, items, strict=True))
+
+
+def _holds_iterator(value: Any) -> bool:
+    if isinstance(value, BaseModel):
+        value = dict(iter(value))
+    elif is_dataclass(value):
+        value = [getattr(value, each.name, None) for each in fields(value)]
+    if isinstance(value, Mapping | list | tuple | set | frozenset):
+        items: Collection[Any] = value.values() if isinstance(value, Mapping) else value
+        return any(map(_holds_iterator, items))
+    return isinstance(value, Iterator)
 
 
 def _adapter(annotation: Any) -> TypeAdapter[Any] | None:
@@ -111,11 +127,17 @@ class Annotation:
         plain = jsonable(value)
         with suppress(_OwnClass):
             return plain, {"shape": _shape(value)}
+        if _holds_iterator(value):  # Serialising it would leave the caller an empty one.
+            raise InvalidInput("it is or holds an iterator, which can be read only once: return a list")
         name = type(value).__qualname__
         if adapter := self._adapter_for(name):
-            with suppress(ValueError, TypeError):
-                dumped = adapter.dump_python((value,), mode="json", round_trip=True, warnings="error")
-                return jsonable(dumped[0]), {"class": name}
+            with suppress(Exception):  # A user's serialiser or validator must not cost the caller its result.
+                plain = jsonable(adapter.dump_python((value,), mode="json", round_trip=True, warnings="error")[0])
+                # A subclass of a standard type, such as a Counter under `-> dict`, comes back as that type.
+                if isinstance(value, dict | list | tuple | str | int | float):
+                    shape = _shape(standard := _validate(adapter, plain))
+                    if standard == value:
+                        return jsonable(standard), {"shape": shape}
         return plain, {"class": name}
 
     def decode(self, plain: Any, form: Any) -> Any:
@@ -167,11 +189,11 @@ def _class_name(kind: type) -> str:
 
 def encode_exception(error: BaseException) -> dict[str, Any]:
     """Only attributes of standard types are kept: one such as `request` may hold credentials."""
-    fields = dict(vars(error))
+    own = dict(vars(error))
     if isinstance(error, OSError) and error.filename is not None:
-        fields["filename"] = error.filename
+        own["filename"] = error.filename
     attributes = {}
-    for name, value in fields.items():
+    for name, value in own.items():
         with suppress(_OwnClass, InvalidInput):
             if not name.startswith("_"):
                 attributes[name] = [jsonable(value), _shape(value)]
@@ -181,7 +203,10 @@ def encode_exception(error: BaseException) -> dict[str, Any]:
     except (_OwnClass, InvalidInput):
         arguments = [[message], None]
     classes = [_class_name(kind) for kind in type(error).__mro__ if issubclass(kind, BaseException)]
-    return {"classes": classes, "message": message, "args": arguments, "attributes": attributes}
+    record = {"classes": classes, "message": message, "args": arguments, "attributes": attributes}
+    if isinstance(error, ExceptionGroup):
+        record |= {"args": [[jsonable(error.message)], None], "members": list(map(encode_exception, error.exceptions))}
+    return record
 
 
 def decode_exception(record: dict[str, Any]) -> Exception:
@@ -201,6 +226,8 @@ def decode_exception(record: dict[str, Any]) -> Exception:
 
 def _instance(kind: type, record: dict[str, Any]) -> Exception:
     arguments = tuple(_shaped(*record["args"]))
+    if "members" in record:
+        arguments += (list(map(decode_exception, record["members"])),)
     base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins" and issubclass(each, Exception))
     error: Exception = base.__new__(kind, *arguments)
     with suppress(TypeError):

@@ -33,7 +33,7 @@ current_diversion = _diversion.get
 class Diversion(Protocol):
     """Takes the steps that would have gone to the ledger: a re-run, a fork or a branch."""
 
-    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
+    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
 
 
 @contextmanager

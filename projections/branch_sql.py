@@ -30,10 +30,10 @@ def add_steps(db: DuckDBPyConnection, snapshot: Snapshot) -> None:
     """Show the steps that were logged in the branch beside main's, as partition -1."""
     if snapshot.files:
         own = pq.read_table(snapshot.files, filters=pc.field("kind") != "control", partitioning=None)
-        db.register("branch_entries", own)
+        db.register("_branch_entries", own)
         db.execute(
-            "ALTER VIEW entries RENAME TO main_entries; CREATE VIEW entries AS FROM main_entries "
-            "UNION ALL BY NAME SELECT * REPLACE (-1 AS partition) FROM branch_entries"
+            "ALTER VIEW entries RENAME TO _main_entries; CREATE VIEW entries AS FROM _main_entries "
+            "UNION ALL BY NAME SELECT * REPLACE (-1 AS partition) FROM _branch_entries"
         )
 
 

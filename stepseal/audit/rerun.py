@@ -100,8 +100,8 @@ class Rerun(Playback):
         block.enter_context(diverted(self))
         self.session.__enter__()
         block.callback(self.session._leave)
-        Playback.open.append(self)
-        block.callback(Playback.open.remove, self)
+        Playback._entered.append(self)
+        block.callback(Playback._entered.remove, self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -123,7 +123,7 @@ class Rerun(Playback):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)
 
-    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         self._keep(steps)
         return unwritten(steps)
 
@@ -195,7 +195,7 @@ class Fork(Rerun):
         replace: Mapping[int, Any],
     ) -> None:
         super().__init__(trace, log_step, session_id)
-        self._publish, self._outer = publish, current_diversion()
+        self._publish = publish
         self._replacements = {self._call_at(number): value for number, value in replace.items()}
         self._around_replaced = {outer for taped in self._replacements for outer in self._outer_calls(taped)}
         self._changed = False
@@ -217,12 +217,13 @@ class Fork(Rerun):
 
     def __enter__(self) -> Self:
         if not self._block:
+            self._outer = current_diversion()
             said = f"Forked from {self._trace.session_id} after step {self._origin['parent_step_number']}"
             with diverted(self):
                 self.session.log_step(FORK, said, metadata=self._origin)
         return super().__enter__()
 
-    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         """Whichever session the agent names, its steps go to the fork."""
         moved = [readdressed(step, self.session_id) for step in steps]
         with diverted(self._outer):

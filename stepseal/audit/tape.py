@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import pairwise
 from typing import Any
 
 from stepseal.audit.difference import differences, stable
@@ -43,7 +44,7 @@ class Tape:
         outermost = [taped for taped in self.calls if taped.expected and not taped.within]
         self.sequential = all(
             earlier.result and earlier.result.step_number < later.call.step_number
-            for earlier, later in zip(outermost, outermost[1:], strict=False)  # noqa: RUF007
+            for earlier, later in pairwise(outermost)
         )
 
     def take(self, kind: str, name: str, arguments: Any, asked: Any, within: str | None) -> Taped | None:

@@ -33,7 +33,7 @@ class PolicyFailed(InvalidInput):
 class _Discarded:
     """A policy may be the agent's own code, which logs its steps."""
 
-    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         return unwritten(steps)
 
 

@@ -7,11 +7,12 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from stepseal.audit.rerun import readdressed
-from stepseal.core.errors import NotFound
+from stepseal.audit.rerun import Fork, readdressed
+from stepseal.core.errors import InvalidInput, NotFound
 from stepseal.core.ids import MAX_ID_CHARS, split_audit_id
 from stepseal.ledger import Ledger
 from stepseal.ledger.backend import Backend
+from stepseal.ledger.reading import Reading
 from stepseal.ledger.reproducing import Reproducing, branch_in_use
 from stepseal.producers.session import current_diversion, diverted
 from stepseal.projections import branch_sql, catalog, query, tables
@@ -89,7 +90,13 @@ class Branches:
 
         That holds for the ledger that this yields, and for main itself in this thread or task.
         """
-        with self._open(branch_id) as ledger, diverted(_ToBranch(ledger)):
+        outer = current_diversion()
+        if isinstance(outer, Fork):
+            raise InvalidInput(
+                "this fork's steps would not stay on the branch: use the branch first, and fork inside it"
+            )
+        kept = None if isinstance(outer, _ToBranch) else outer  # A re-run still calls and writes nothing.
+        with self._open(branch_id) as ledger, diverted(kept or _ToBranch(ledger)):
             token = branch_in_use.set(ledger)
             try:
                 yield ledger
@@ -115,15 +122,16 @@ class Branches:
     def _database(self, branch: Branch, sql: str) -> DuckDBPyConnection:
         backend = self._main._backend
         snapshots, folder = backend.snapshots(), backend.projection.folder
+        reach = self._main._reach(sql)
         with query.sql_errors():
-            db = catalog.connect(folder, snapshots, branch._sizes)
+            db = catalog.connect(folder, snapshots, branch._sizes, sql)
             db.execute("SET arrow_lossless_conversion = true")
             if (self._folder.path(branch) / _STEPS).exists():
                 with closing(self._own_backend(branch)) as own:
                     branch_sql.add_steps(db, own.snapshots()[0])
-            tables.define(db, self._versions(branch), sql, skip=branch._tables)
+            tables.define(db, self._versions(branch), reach, skip=branch._tables)
             for name in branch._tables:
-                if tables.mentions(sql, name) and (contents := self._folder.read(branch, name)):
+                if tables.mentions(reach, name) and (contents := self._folder.read(branch, name)):
                     branch_sql.restore(db, name, contents)
             self._main._define_others(db, snapshots, sql)
         query.confine(db, folder)
@@ -149,14 +157,14 @@ class BranchLedger(Ledger):
 
     def replay_session(self, session_id: str) -> Trace:
         if isinstance(session_id, str) and (length := self._length_in_main(session_id)):
-            trace = self._main.replay_session(session_id)
+            trace = Reading.replay_session(self._main, session_id)
             return replace(trace, steps=trace.steps[:length])
         return super().replay_session(session_id)
 
     def replay(self, audit_id: str) -> RecordedStep:
         if not (length := self._length_in_main(split_audit_id(audit_id)[0])):
             return super().replay(audit_id)
-        if (step := self._main.replay(audit_id)).step_number > length:
+        if (step := Reading.replay(self._main, audit_id)).step_number > length:
             raise NotFound("that step was recorded after the branch was made")
         return step
 
@@ -173,7 +181,7 @@ class BranchLedger(Ledger):
 
     def _publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         if (diversion := current_diversion()) is not None and not isinstance(diversion, _ToBranch):
-            return diversion.publish(steps)
+            return diversion._divert(steps)
         # A session of main's can't grow here, so a run that reuses its id gets the branch's name added.
         suffix = f"@{self._live_branch().name}"
         moved = [
@@ -199,5 +207,5 @@ class _ToBranch:
     def __init__(self, ledger: BranchLedger) -> None:
         self._ledger = ledger
 
-    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         return self._ledger._publish(steps)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from stepseal.audit.rerun import Rerun
     from stepseal.audit.what_if import Policy
-    from stepseal.core.recorded import Trace
+    from stepseal.core.recorded import RecordedStep, Trace
     from stepseal.ledger import Ledger
     from stepseal.ledger.branches import Branches, BranchLedger
     from stepseal.ledger.tables import Tables
@@ -52,7 +52,7 @@ class Reproducing(Auditing, Writing):
         into = f"{session_id[:240]}.fork-{os.urandom(4).hex()}" if into is None else into
         self.session(into, "-")  # Refuses an id that can't be one.
         with suppress(NotFound):
-            (self._branch or self).replay_session(into)
+            self.replay_session(into)
             raise InvalidInput(f"there is already a session {into!r}; a fork needs a new one")
         return Fork(trace, self.log_step, self._publish, into, at, replace or {})
 
@@ -90,9 +90,21 @@ class Reproducing(Auditing, Writing):
         from stepseal.audit.overrides import Overrides
 
         what_if.check_policy(policy)
-        ledger = cast("Ledger", self._branch or self)
+        ledger = cast("Ledger", self)
         traces = (ledger.replay_session(row["session_id"]) for row in ledger.sessions(**filters))
         return what_if.backtest(traces, policy, Overrides(overrides or {}), progress)
+
+    def replay_session(self, session_id: str) -> Trace:
+        """A session's steps in order, checked against its chain and a signed checkpoint."""
+        if (branch := self._branch) and branch is not self:
+            return branch.replay_session(session_id)
+        return super().replay_session(session_id)
+
+    def replay(self, audit_id: str) -> RecordedStep:
+        """One step, exactly as recorded. Raises IntegrityError if it was altered."""
+        if (branch := self._branch) and branch is not self:
+            return branch.replay(audit_id)
+        return super().replay(audit_id)
 
     @property
     def tables(self) -> Tables:
@@ -119,7 +131,7 @@ class Reproducing(Auditing, Writing):
     def _verified(self, session_id: str) -> Trace:
         from stepseal.audit.rerun import require_valid
 
-        return require_valid((self._branch or self).replay_session(session_id))
+        return require_valid(self.replay_session(session_id))
 
     def _table_versions(self) -> Versions:
         from stepseal.projections import tables
@@ -131,7 +143,7 @@ class Reproducing(Auditing, Writing):
     def _publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         if (diversion := current_diversion()) is None:
             return super()._publish(steps)
-        return diversion.publish(steps)
+        return diversion._divert(steps)
 
     def _connect(self, sql: str = "") -> DuckDBPyConnection:
         if not (branch := self._branch):
@@ -143,10 +155,12 @@ class Reproducing(Auditing, Writing):
     def _define(self, db: DuckDBPyConnection, snapshots: Sequence[Snapshot], sql: str) -> None:
         from stepseal.projections import tables
 
-        # A user's flag rule may join any table.
-        needed = "" if self._backend.settings.flags and "flags" in sql.lower() else sql
-        tables.define(db, tables.versions(self._backend.controls.read(snapshots[0])), needed)
+        tables.define(db, tables.versions(self._backend.controls.read(snapshots[0])), self._reach(sql))
         self._define_others(db, snapshots, sql)
+
+    def _reach(self, sql: str) -> str:
+        """The text in which to look for tables' names. Empty means all, since a user's flag rule may join any."""
+        return "" if self._backend.settings.flags and "flags" in sql.lower() else sql
 
     def _define_others(self, db: DuckDBPyConnection, snapshots: Sequence[Snapshot], sql: str) -> None:
         """A branch brings its own reference tables."""

@@ -55,6 +55,8 @@ class Tables:
         """The rows now, or as they stood at a time or when the step with that audit id was received."""
         ledger, name = self._ledger, tables.table_name(name)
         if as_of is None and (branch := ledger._branch) and name in branch._live_branch()._tables:
+            if branch._live_branch()._tables[name] is None:
+                raise NotFound(f"the table {name!r} was dropped in this branch")
             return ledger.query(f"FROM {tables.quoted(name)}")
         if not (loads := ledger._table_versions().get(name)):
             raise NotFound(f"there is no table {name!r}; `stepseal tables list` shows them")

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import threading
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -260,3 +261,30 @@ def test_diff_says_when_one_session_only_ends_sooner(embedded):
     embedded.log_steps([step("a"), step("b"), step("b", "more")])
     parting = embedded.diff("a", "b")["parting"]
     assert (parting["a"], parting["b"]["content"]) == (None, "more")
+
+
+def test_an_iterator_reaches_the_caller_unread_and_is_not_rerun(embedded):
+    @recorded
+    def pages() -> dict[str, Iterable[int]]:
+        return {"rows": (number for number in range(3))}
+
+    assert list(record(embedded, pages)["rows"]) == [0, 1, 2]
+    with pytest.raises(Divergence, match="return a list"), embedded.rerun("s"):
+        pages()
+
+
+def test_a_plain_function_that_returns_a_coroutine_is_recorded_once_awaited(embedded):
+    async def fetch(name):
+        return report.__wrapped__(name).score
+
+    async def run():
+        with pytest.raises(KeyError):
+            await wrapped("nobody")
+        return await wrapped("ann")
+
+    wrapped = recorded(lambda name: fetch(name))
+    assert record(embedded, lambda: asyncio.run(run())) == 700
+    with embedded.fork("s", at=4, into="f"):
+        asyncio.run(run())
+    with embedded.rerun("f"):
+        assert (asyncio.run(run()), ran) == (700, [])

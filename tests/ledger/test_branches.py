@@ -87,7 +87,8 @@ def test_an_agent_on_a_branch_reads_it_and_logs_only_there(site):
     before = main.checkpoint()
     with main.branches.use(branch) as on_branch:
         for ledger, session_id in ((main, "old"), (on_branch, "new")):
-            ledger.log_step(**step(session_id, floor(ledger), "session_end"))
+            receipt = ledger.log_step(**step(session_id, floor(ledger), "session_end"))
+        assert main.replay(receipt.audit_id).content == main.replay_session("new").outcome == 390
         assert on_branch.replay_session("new").outcome == 390
         assert on_branch.replay_session("old").outcome is None
         assert on_branch.tables.read("policy") == [{"product": "car", "floor": 390}]
@@ -100,16 +101,40 @@ def test_an_agent_on_a_branch_reads_it_and_logs_only_there(site):
 
 
 def test_a_fork_on_a_branch_stays_on_the_branch(embedded):
-    branch, read = branched(embedded), recorded(lambda: floor(embedded))
-    embedded.branches.discard(branch)
+    embedded.tables.load("policy", [{"floor": 400}])
+    read = recorded(lambda: floor(embedded))
     with embedded.session("s", "a"):
         read()
-    branch = embedded.branches.create(name="again").branch_id
-    embedded.branches.write(branch, "UPDATE policy SET floor = 390")
-    with embedded.branches.use(branch), embedded.fork("s", at=0, into="f"):
+    branch = embedded.branches.create(name="try").branch_id
+    embedded.branches.write(branch, "UPDATE policy SET floor = 390; CREATE TABLE main_entries (a INT)")
+    fork = embedded.fork("s", at=0, into="f")
+    with embedded.branches.use(branch), fork:
         assert read() == 390
-    count = "select count(*) as n from steps where session_id = 'f'"
-    assert (embedded.query(count), embedded.branches.query(branch, count)) == ([{"n": 0}], [{"n": 3}])
+    count = "select count(*) as n from steps left join main_entries on true where session_id = 'f'"
+    assert embedded.branches.query(branch, count) == [{"n": 3}]
+    with pytest.raises(NotFound):
+        embedded.replay_session("f")
+
+
+def test_a_branch_inside_a_rerun_runs_nothing_live_and_inside_a_fork_is_refused(embedded):
+    tool = recorded(iter(["recorded", "live"]).__next__, name="tool")
+    with embedded.session("s", "a"):
+        tool()
+    branch = embedded.branches.create(name="try").branch_id
+    with embedded.rerun("s"), embedded.branches.use(branch):
+        assert tool() == "recorded"
+    with embedded.fork("s", at=0), pytest.raises(InvalidInput, match="fork inside"), embedded.branches.use(branch):
+        tool()
+
+
+def test_a_flag_rule_joins_the_tables_of_the_branch(tmp_path):
+    rule = {"sql": "SELECT session_id, step_number FROM steps, policy WHERE floor < 400", "cause": "-", "remedy": "-"}
+    with Ledger.open(tmp_path, flags={"rules": {"LOW": rule}}) as ledger:
+        branch = branched(ledger)
+        ledger.branches.write(branch, "UPDATE policy SET floor = 390")
+        assert ledger.branches.query(branch, "select session_id from flags where flag = 'LOW'") == [
+            {"session_id": "old"}
+        ]
 
 
 def test_an_expired_branch_is_gone_with_its_files(embedded, tmp_path, monkeypatch):

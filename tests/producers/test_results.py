@@ -1,6 +1,7 @@
 import enum
 import json
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -73,6 +74,7 @@ DAY = date(2026, 1, 2)
         (Risk.LOW, "Risk"),
         (None, Pet | None),
         ("5", int),
+        ({"caf\udce9": ["caf\udce9.txt"]}, Any),
         ([{"at": datetime(2026, 1, 2, tzinfo=UTC), "sum": Decimal("1.10")}], list[dict[str, Any]]),
     ],
 )
@@ -97,6 +99,12 @@ def test_standard_types_need_no_annotation(value):
 def test_an_own_class_without_an_annotation_is_an_error_and_not_a_dict():
     with pytest.raises(InvalidInput, match="annotate"):
         through_json(Pet(bornOn=DAY))
+
+
+def test_a_subclass_of_a_standard_type_comes_back_as_its_annotated_type():
+    assert through_json(Counter("aab"), dict[str, int]) == {"a": 2, "b": 1}
+    with pytest.raises(InvalidInput, match="annotate"):
+        through_json({"pet": Pet(bornOn=DAY)}, dict[str, Any])
 
 
 def raised_again(error):
@@ -133,3 +141,8 @@ def test_a_record_imports_nothing_and_names_only_exceptions(name):
     again = decode_exception(record)
     assert isinstance(again, LookupError) and str(again) == "gone"
     assert "this" not in sys.modules
+
+
+def test_an_exception_group_keeps_its_members():
+    group = ExceptionGroup("tasks", [KeyError("k"), ExceptionGroup("inner", [Refused(7, retry=True)])])
+    assert repr(raised_again(group)) == repr(group)
