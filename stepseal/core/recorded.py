@@ -45,7 +45,7 @@ class RecordedStep(Step):
 def recorded_step(header: Header, raw_header: bytes, body: bytes | None, keyring: Keyring) -> RecordedStep:
     """`body` must already have been checked against the header."""
     received_at = from_micros(header.received_ms * 1000)
-    fields = _BLANK | {"metadata": {}, "created_at": received_at}
+    fields: dict[str, Any] = _BLANK | {"metadata": {}, "created_at": received_at}
     if body is not None:
         published = parse_object(body)
         check_step(published)

@@ -117,7 +117,7 @@ def _validator() -> Callable[[dict[str, Any]], object]:
         name: field.rebuild_annotation() if field.is_required() else NotRequired[field.rebuild_annotation()]
         for name, field in PublishedStep.model_fields.items()
     }
-    shape = with_config(ConfigDict(strict=True))(TypedDict("Step", rules))  # type: ignore[misc, operator]
+    shape = with_config(ConfigDict(strict=True))(TypedDict("Step", rules))  # type: ignore[operator]
     return TypeAdapter(shape).validator.validate_python
 
 
