@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepseal.core.control import ROOT_TYPES, Control, Role
 from stepseal.core.entry import check_body
-from stepseal.core.errors import IntegrityError, LogUnavailable, ProjectionAltered
+from stepseal.core.errors import IntegrityError, InvalidInput, LogUnavailable, ProjectionAltered
 from stepseal.core.ids import CONTROL_SESSION
 from stepseal.core.note import Signer
 from stepseal.core.step import check_size
 from stepseal.core.values import from_micros, jsonable
+from stepseal.ledger.reproducing import branch_in_use
 from stepseal.producers.outgoing import Outgoing
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class AdminRecord(NamedTuple):
 
 class Controls:
     def __init__(self, backend: "Backend") -> None:
-        self._backend = backend
+        self._backend: Backend = backend
         self._lock = threading.Lock()
         self._records: tuple[AdminRecord, ...] = ()
         self._read_rows = 0
@@ -53,7 +54,8 @@ class Controls:
         self, type: str, data: dict[str, Any], check: Callable[[tuple[AdminRecord, ...]], None] | None = None
     ) -> AdminRecord:
         """Seal an admin record. `check` may refuse it, and sees exactly the records that come before it."""
-        backend: Backend = self._backend
+        self._refuse_from_a_branch()
+        backend = self._backend
         deadline = time.monotonic() + backend.settings.timeout_s
         while time.monotonic() < deadline:
             (snapshot,) = backend.snapshots([0])
@@ -62,12 +64,13 @@ class Controls:
                 check(before)
             control = Control(type, before[-1].sequence + 1 if before else 1, jsonable(data))
             if self._seal(control, backend.keys.require(keyring.key("admin")), 0):
-                return next(record for record in reversed(self.read()) if record.sequence == control.sequence)
+                return self.read()[control.sequence - 1]
             time.sleep(random.uniform(0, 0.05))  # Someone else took the number.
         raise LogUnavailable("too many others are writing control records; try again")
 
     def rotate(self, role: Role) -> Signer:
         """Authorise a new key in every partition. If this is cut short, running it again finishes the job."""
+        self._refuse_from_a_branch()
         backend = self._backend
         keyrings = [snapshot.tip.keyring for snapshot in backend.snapshots()]
         root = backend.keys.require(keyrings[0].root)
@@ -77,6 +80,11 @@ class Controls:
         if not all(self._seal(control, root, partition) for partition in range(len(keyrings))):
             raise LogUnavailable("another key was being rotated at the same time; try again")
         return signer
+
+    def _refuse_from_a_branch(self) -> None:
+        branch = branch_in_use.get()
+        if branch and branch._main._backend.log.keyring().ledger == self._backend.log.keyring().ledger:
+            raise InvalidInput("main's keys and grants can't be changed on a branch; leave the `use` block first")
 
     def _seal(self, control: Control, signer: Signer, partition: int) -> bool:
         body = control.sign(signer, self._backend.log.keyring().ledger)

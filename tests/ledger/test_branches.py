@@ -94,6 +94,10 @@ def test_an_agent_on_a_branch_reads_it_and_logs_only_there(site):
         assert on_branch.tables.read("policy") == [{"product": "car", "floor": 390}]
         with pytest.raises(InvalidInput, match="on a branch"):
             main.tables.load("policy", [{"floor": 1}])
+        with pytest.raises(InvalidInput, match="on a branch"):
+            main.create_api_key("ann", "admin")
+        with pytest.raises(InvalidInput, match="on a branch"):
+            site.open().rotate_key("admin")
     assert (main.checkpoint(), floor(main)) == (before, 400)
     assert floor(site.open(branch="try")) == 390
     added = [each["row"] for each in main.branches.diff(branch) if each["table"] == "sessions"]
