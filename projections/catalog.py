@@ -65,7 +65,7 @@ def connect(
 ) -> "DuckDBPyConnection":
     """A private in-memory database with the views. `sizes` shows each partition as it was at that size."""
     db = _duckdb(":memory:", temp_directory=f"{tempfile.gettempdir()}/stepseal-{secrets.token_hex(8)}")
-    db.execute("SET parquet_metadata_cache = true")
+    db.execute("SET parquet_metadata_cache = true; SET enable_progress_bar = false")
     source = "SELECT * FROM read_parquet(segment_files(), hive_partitioning = false)"
     if sizes is not None:
         source += f" WHERE entry_index < {[int(size) for size in sizes]}[partition + 1]"
@@ -93,36 +93,52 @@ def publish(folder: Path, snapshots: Callable[[], list[Snapshot]], force: bool =
         (folder / _STAMP).write_text(_stamp(folder, current))
 
 
-def check(folder: Path, snapshots: Callable[[], list[Snapshot]]) -> None:
-    """Raise if the catalog would show an analyst anything but our views over the manifests' files."""
+def check(folder: Path, snapshots: Callable[[], list[Snapshot]]) -> str | None:
+    """Raise if the catalog would show an analyst anything but our views over the manifests' files.
+
+    Anyone can edit the stamp, so a difference that only the stamp explains is not passed over: it is returned.
+    """
     import duckdb
 
     if not (folder / CATALOG).exists():
-        return
+        return None
+    altered = ProjectionAltered(f"the views in {folder / CATALOG} are not the ones that this stepseal writes")
     writable = os.access(folder, os.W_OK)  # An auditor's copy may not be.
     with tempfile.TemporaryDirectory() as scratch:
         found, expected = Path(scratch, "found.duckdb"), Path(scratch, "expected.duckdb")
-        with FileLock(folder / "catalog.lock", poll_interval=0.005) if writable else nullcontext():
-            current, stamp = snapshots(), _read_stamp(folder)
-            found.write_bytes((folder / CATALOG).read_bytes())
-        _write(expected, folder, _names(folder, current))
-        behind = stamp != _stamp(folder, current)  # Or the folder has moved. Its list of files is then stale.
-        other_version = bool(stamp) and not stamp.startswith(_views_digest())
         try:
-            same = other_version or _definitions(found, behind) == _definitions(expected, behind)
-            same = same and not pq.read_metadata(folder / _EMPTY).num_rows and not (folder / f"{CATALOG}.wal").exists()
+            with FileLock(folder / "catalog.lock", poll_interval=0.005) if writable else nullcontext():
+                current, stamp = snapshots(), _read_stamp(folder)
+                found.write_bytes((folder / CATALOG).read_bytes())
+            if pq.read_metadata(folder / _EMPTY).num_rows or (folder / f"{CATALOG}.wal").exists():
+                raise altered
+            definitions = _definitions(found)
         except (duckdb.Error, OSError, ValueError):
-            same = False
-    if not same:
-        raise ProjectionAltered(f"the views in {folder / CATALOG} are not the ones that stepseal wrote")
-    if behind and writable:
-        publish(folder, snapshots)
+            raise altered from None
+        _write(expected, folder, _names(folder, current))
+        differing = {name for name, _ in definitions ^ _definitions(expected)}
+    stale = stamp != _stamp(folder, current)
+    other_views = bool(differing - {"files_in", "written_in"})
+    other_version = bool(stamp) and not stamp.startswith(_views_digest())
+    if (differing and not stale) or (other_views and not (other_version and writable)):
+        raise altered
+    if stale and writable:
+        publish(folder, snapshots, force=True)
+    if not differing:
+        return None
+    if other_views:
+        how = "has other views, as after an upgrade"
+    elif "files_in" in differing:
+        how = "lists other files, as while a projector runs"
+    else:
+        how = "names another folder, as after a move"
+    then = "It was written again." if writable else "Run `stepseal rebuild --into FOLDER`, and query that."
+    return f"{CATALOG} {how}, so what it showed to DuckDB clients is not vouched for. {then}"
 
 
-def _definitions(path: Path, but_files: bool) -> list[tuple[Any, ...]]:
+def _definitions(path: Path) -> set[tuple[Any, ...]]:
     with closing(_duckdb(path, read_only=True, enable_external_access=False)) as db:
-        rows = db.execute((SQL / "definitions.sql").read_text()).fetchall()
-    return [row for row in rows if not (but_files and row[0] in ("files_in", "written_in"))]
+        return set(db.execute((SQL / "definitions.sql").read_text()).fetchall())
 
 
 def _read_stamp(folder: Path) -> str:

@@ -142,18 +142,8 @@ def verify_evidence(evidence: bytes | str | dict[str, Any], key: str | None = No
         if trace.problem is not None:
             step = (trace.break_index or 0) + 1
             what = trace.problem.partition(": ")[2].partition(" (expected")[0]
-            result.problems.append(
-                Problem(
-                    "evidence",
-                    what,
-                    None,
-                    None,
-                    file.session_id,
-                    step,
-                    trace.expected_hash,
-                    trace.actual_hash,
-                )
-            )
+            hashes = trace.expected_hash, trace.actual_hash
+            result.problems.append(Problem("evidence", what, None, None, file.session_id, step, *hashes))
             return result
         result.problems += [
             Problem("evidence", each["problem"], session_id=file.session_id, step_number=each["step_number"])
@@ -175,10 +165,13 @@ def _parse(evidence: bytes | str | dict[str, Any]) -> _File:
         if not isinstance(evidence, dict):
             evidence = parse_object(evidence.encode() if isinstance(evidence, str) else evidence)
         file = msgspec.convert(evidence, _File)
+        msgspec.json.encode(file)  # Data that someone else parsed may hold half a surrogate pair.
     except ValueError as error:
         raise IntegrityError(f"the file is empty, cut short, or not evidence: {error}") from None
     if not file.entries:
         raise IntegrityError("the file holds no steps: it was emptied")
+    if not file.keys:
+        raise IntegrityError("the file holds no keys: they were removed")
     return file
 
 

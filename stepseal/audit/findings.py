@@ -56,6 +56,7 @@ class Verification:
     partitions: list[PartitionSummary] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     problem_count: int = 0
+    projection_notes: list[str] = field(default_factory=list)
 
     def add(self, problem: Problem) -> None:
         self.problem_count += 1
@@ -98,7 +99,7 @@ class Verification:
             )
         if self.intact and (unsigned := sum(each.entries - each.signed_entries for each in self.partitions)):
             notes.append(f"The last {unsigned:,} entries are not signed yet, so nothing vouches for them.")
-        return notes
+        return notes + self.projection_notes
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""
@@ -108,4 +109,5 @@ class Verification:
             "complete_up_to": self.complete_up_to,
             "notes": self.notes,
         }
-        return dict(jsonable(derived | asdict(self)))
+        stored = {name: value for name, value in asdict(self).items() if name != "projection_notes"}
+        return dict(jsonable(derived | stored))

@@ -17,10 +17,13 @@ from stepseal.projections.manifest import Snapshot
 from stepseal.stream.embedded import EmbeddedLog
 from stepseal.stream.log import Log, Run
 
+_AS_OF = "The projection is of an earlier time: replay and SQL show no later step."
+
 
 def verify(
     log: Log,
     projection: Callable[[Keyring], Path],
+    check_current: Callable[[Snapshot], None],
     key: str | None,
     checkpoints: str | None,
     progress: Callable[[int], None] | None,
@@ -44,6 +47,7 @@ def verify(
         snapshot = None
         try:  # Before the log is read, so that an honest projection is never ahead of it.
             if snapshot := Snapshot.load(folder / f"p{partition}", partition, genesis):
+                check_current(snapshot)
                 kept[partition].append(Kept(snapshot.tip.checkpoint(), snapshot.manifest.note, by_auditor=False))
         except (ProjectionAltered, ConfigurationError) as error:
             snapshot = None
@@ -61,10 +65,13 @@ def verify(
                 nodes.flush()
                 later += check_projection(snapshot, check.keyring, nodes, progress)
                 check.summary.projected_entries = snapshot.manifest.rows
+                if snapshot.manifest.as_of_ms is not None and _AS_OF not in result.projection_notes:
+                    result.projection_notes.append(_AS_OF)
 
     if not later and result.ok:
         try:
-            catalog.check(folder, lambda: _snapshots(folder, genesis))
+            if note := catalog.check(folder, lambda: _snapshots(folder, genesis)):
+                result.projection_notes.append(note)
         except ProjectionAltered as error:
             later.append(Problem("projection", str(error)))
     for problem in later:  # Last, so that they can't crowd out a fault in the log.

@@ -56,7 +56,9 @@ def verify(
 
 def key(
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="The checkpoint key, for C2SP tools.")] = False,
-    rotate: Annotated[_Role | None, typer.Option(help="Replace this key, and print the new one.")] = None,
+    rotate: Annotated[
+        _Role | None, typer.Option(case_sensitive=False, help="Replace this key, and print the new one.")
+    ] = None,
     ledger: shell.LedgerOption = None,
     as_json: shell.JsonOption = False,
 ) -> None:
@@ -141,7 +143,13 @@ def _kept(paths: list[Path]) -> str:
 
 
 def _key_text(key: str | None) -> str | None:
-    return shell.read_file(Path(key)) if key and len(key) < 255 and Path(key).is_file() else key
+    """A key has two plus signs, so anything else names a file, or a pipe."""
+    if not key or (key.count("+") >= 2 and not (len(key.encode(errors="replace")) < 255 and Path(key).exists())):
+        return key
+    try:
+        return shell.read_file(Path(key))
+    except InvalidInput as error:
+        raise InvalidInput(f"--key is not a verifier key as `stepseal key` prints it, and {error}") from None
 
 
 def _step_numbers(lists: list[str]) -> set[int]:

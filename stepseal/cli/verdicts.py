@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 def print_verification(result: "Verification") -> None:
     entries = sum(each.entries for each in result.partitions)
-    say(f"Key         {result.key or 'unknown'} ({'from the ledger itself' if result.key_from_ledger else 'checked'})")
+    if result.key_from_ledger:
+        say(f"Key         {as_line(result.key or 'unknown')} (from the ledger itself)")
+    elif result.key is None or any(problem.source == "key" for problem in result.problems):
+        say(f"Key         {as_line(result.key or 'unknown')} (NOT the one given)", "bold red")
+    else:
+        say(f"Key         {as_line(result.key)} (checked)")
     say(
         f"Checked     {entries:,} entries: {result.steps:,} steps in {result.sessions:,} sessions, "
         f"{result.rejected:,} rejected"

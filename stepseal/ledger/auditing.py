@@ -54,7 +54,7 @@ class Auditing(Reading):
         backend = self._backend
         with suppress(IntegrityError):  # The check itself names the fault better.
             backend.await_sealing()
-        return verify(backend.log, backend.projection_folder, key, checkpoint, progress)
+        return verify(backend.log, backend.projection_folder, backend.check_current, key, checkpoint, progress)
 
     def evidence(self, session_id: str, *, withhold: Collection[int] = ()) -> dict[str, Any]:
         """Proof of one session, as JSON data. `withhold` has the numbers of steps to leave the content out of."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepseal.core.control import Keyring
-from stepseal.core.errors import ConfigurationError, LogUnavailable
+from stepseal.core.errors import ConfigurationError, LogUnavailable, ProjectionAltered
 from stepseal.ledger.controls import Controls
 from stepseal.ledger.settings import Settings
 from stepseal.producers.receipt import EmbeddedPublisher, Publisher
@@ -76,7 +76,15 @@ class Backend:
     ) -> "list[Snapshot]":
         """Catch up with every step accepted so far. All partitions by default."""
         self.await_sealing(partitions)
-        return self.projection.catch_up(partitions, progress)
+        snapshots = self.projection.catch_up(partitions, progress)
+        for snapshot in snapshots:
+            self.check_current(snapshot)
+        return snapshots
+
+    def check_current(self, snapshot: "Snapshot") -> None:
+        """A projection of an earlier time hides every later step, so it counts only where one was asked for."""
+        if snapshot.manifest.as_of_ms is not None and self.settings.projection is None:
+            raise ProjectionAltered(f"{snapshot.folder} was made to stop at an earlier time")
 
     def snapshot_of(self, session_id: str) -> "Snapshot":
         return self.snapshots([self.partition_of(session_id)])[0]

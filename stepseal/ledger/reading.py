@@ -36,6 +36,8 @@ class Reading(Base):
         """One step, exactly as recorded. Raises IntegrityError if it was altered."""
         from stepseal.projections.replay import replay_step
 
+        if not isinstance(audit_id, str):
+            raise InvalidInput(f"an audit id is text, such as `receipt.audit_id`, not {type(audit_id).__name__}")
         session_id, step_id = split_audit_id(audit_id)
         snapshot = self._backend.snapshot_of(session_id)
         if step := replay_step(self._backend.log, snapshot, session_id, step_id):
@@ -60,7 +62,7 @@ class Reading(Base):
         from stepseal.stream.embedded import EmbeddedLog
 
         if not isinstance(session_id, str):
-            raise InvalidInput(f"a session id is text, not a {type(session_id).__name__}")
+            raise InvalidInput(f"a session id is text, not {type(session_id).__name__}")
         session_id, log = jsonable(session_id), self._backend.log
         # Before catching up, so that an honest projection is never behind it.
         head = log.head(session_id) if isinstance(log, EmbeddedLog) else None

@@ -76,7 +76,7 @@ def with_step(evidence, **changes):
         (lambda e, _: with_step(e, proof=lambda proof: proof[::-1]), "step 3: it is not in the signed tree"),
         (lambda e, _: with_step(e, header=lambda text: text + " "), "step 3"),
         (lambda e, _: e | {"session_id": "x"}, "not a step of this session"),
-        (lambda e, _: e | {"keys": []}, "genesis"),
+        (lambda e, _: e | {"keys": []}, "holds no keys"),
         (lambda e, _: e | {"statement": e["statement"].replace('"length":5', '"length":4')}, "not signed"),
         (lambda e, honest: e | {"statement": honest.ledger.evidence("x")["statement"]}, "another session"),
         (lambda e, _: e | {"checkpoint": e["checkpoint"].replace("\n", "\n1", 1)}, "not signed"),
@@ -119,3 +119,18 @@ def test_an_auditor_makes_the_same_report_and_agents_text_stays_text(tmp_path):
     page = report_html(report)
     assert "<script" not in page and "<b>" not in page and "&lt;script&gt;" in page
     assert all(each["hash"] in page for each in report["steps"])
+
+
+def test_half_a_surrogate_pair_in_parsed_evidence_is_a_fault_not_a_crash(honest):
+    evidence = with_step(honest.ledger.evidence("loan"), body=lambda body: body + "\ud800")
+    assert "not evidence" in str(verify_evidence(evidence, honest.key).problems[0])
+
+
+def test_a_report_does_not_pass_off_an_earlier_decision_as_the_last(embedded):
+    embedded.log_steps(step(content=said, step_type="decision") for said in ("approve", "decline"))
+
+    def page(*withhold):
+        return report_html(report_from_evidence(verify_evidence(embedded.evidence("s", withhold=withhold))))
+
+    assert "may have decided otherwise" in page(2) and "may have decided otherwise" not in page(1)
+    assert "none among the steps shown" in page(1, 2) and "none recorded" not in page(1, 2)

@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from stepseal import IntegrityError
+from stepseal import IntegrityError, Ledger
 from stepseal.core.entry import Entry
 from stepseal.core.merkle import leaf_hash
 from tests.audit.forgery import rehash
+from tests.sites import step
 
 
 @pytest.fixture
@@ -114,3 +115,31 @@ def test_an_edited_view_is_named(ledger, tmp_path, stamp_removed):
     if stamp_removed:
         catalog.with_suffix(".stamp").unlink()
     assert "the views in" in named_then_cured(ledger)
+
+
+def test_an_edited_view_that_poses_as_another_versions_gets_a_note_and_is_replaced(embedded, tmp_path):
+    embedded.log_step(**step())
+    embedded.rebuild()
+    catalog = tmp_path / "ledger/projection/catalog.duckdb"
+    with duckdb.connect(catalog) as db:
+        db.execute("CREATE OR REPLACE VIEW sessions AS SELECT 1 WHERE false")
+    catalog.with_suffix(".stamp").write_text("another version")
+    assert "has other views" in embedded.verify().notes[-1]
+    assert not embedded.verify().projection_notes
+    with duckdb.connect(catalog, read_only=True) as db:
+        assert db.execute("SELECT session_id FROM sessions").fetchall() == [("s",)]
+
+
+def test_a_projection_of_an_earlier_time_counts_only_where_it_was_asked_for(embedded, tmp_path):
+    embedded.log_step(**step())
+    embedded.rebuild(into=tmp_path / "then", as_of="2000-01-01T00:00Z")
+    with Ledger.open(tmp_path / "ledger", projection=tmp_path / "then") as then:
+        result = then.verify()
+    assert result.ok and "of an earlier time" in result.notes[-1]
+
+    shutil.copytree(tmp_path / "then", tmp_path / "ledger/projection")
+    with pytest.raises(IntegrityError, match="stop at an earlier time"):
+        embedded.query("FROM steps")
+    assert "stop at an earlier time" in str(embedded.verify().problems[0])
+    embedded.rebuild()
+    assert embedded.verify().ok and len(embedded.query("FROM steps")) == 1

@@ -78,6 +78,15 @@ def test_an_auditor_goes_from_kept_files_to_a_report_with_no_ledger(cli, folder,
     assert [cli(command, "--evidence", evidence, "--key", key).code for command in ("verify", "report")] == [1, 1]
 
 
+def test_a_wrong_key_is_never_shown_as_checked(cli, folder, tmp_path):
+    cli("log", "x", "--session", "s", "--agent", "a", at=tmp_path / "other")
+    file = tmp_path / "a+b+c.key"
+    for source, code, said in ((folder, 0, "(checked)"), (tmp_path / "other", 1, "(NOT the one given)")):
+        file.write_text(cli("key", at=source).out)
+        result = cli("verify", "--key", file, at=folder)
+        assert result.code == code and result.out.splitlines()[0].endswith(said)
+
+
 def test_agents_text_cannot_drive_the_terminal(cli, embedded, folder):
     embedded.log_step(**step("t", "\x1b[2J\x9b1m[bold]x\u202e", name="\x07", agent_id="\x1b]0;"))
     for arguments in (
@@ -110,6 +119,7 @@ def test_sql_prints_exact_json(cli, folder):
         (["sql", "DROP TABLE steps"], 2, "append-only"),
         (["sql", "SELECT nothing FROM steps"], 2, "nothing"),
         (["verify", "--key", "junk"], 2, "not a verifier key"),
+        (["verify", "--key", "missing.key"], 2, "can't read missing.key"),
         (["verify", "--checkpoint", "missing"], 2, "can't read missing"),
         (["evidence", "s", "--withhold", "2-x"], 2, "as in 2,5-7"),
         (["log", "x", "--session", "s", "--agent", "a", "--metadata", "{"], 2, "--metadata: not JSON"),
