@@ -1,9 +1,9 @@
 """One file of the word index: which steps hold each word. A second file beside it lists those steps."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,20 @@ from duckdb import DuckDBPyConnection
 
 from stepseal.core.errors import ProjectionAltered
 from stepseal.projections.filters import statement
+from stepseal.projections.words import Clause
 from stepseal.stream.keys import sync
 
 STEPS_SUFFIX = ".arrow"
+PARTITION_SHIFT = 48  # A step's key is its partition, shifted by this, plus its entry index.
 
 _GROUP_ROWS = 16_384  # Looking a word up decodes at least one group of each file.
 _MAX_WORD_CHARS = 64  # Longer words are listed by their start, and told apart when a step is read.
+_NO_MATCHES = pa.record_batch({"step": pa.array([], pa.int32()), "times": pa.array([], pa.int32())})
+_BITS_SET = pa.array([number.bit_count() for number in range(256)], pa.int32())
 
 
-def write(db: DuckDBPyConnection, path: Path, texts: pa.Table) -> int:
-    """`texts` has each step's key, session_id and list of words. Returns the number of words."""
+def write(db: DuckDBPyConnection, path: Path, texts: pa.Table) -> None:
+    """`texts` has each step's key, session_id and list of words."""
     lists = texts["words"].combine_chunks()
     coded = pc.dictionary_encode(pc.utf8_slice_codeunits(lists.flatten(), 0, _MAX_WORD_CHARS))
     order = pc.sort_indices(coded.dictionary)
@@ -51,11 +55,6 @@ def write(db: DuckDBPyConnection, path: Path, texts: pa.Table) -> int:
         file.write_table(steps)
     sync(path)
     sync(path.with_suffix(STEPS_SUFFIX))
-    return len(coded)
-
-
-def listed_as(word: str) -> str:
-    return word[:_MAX_WORD_CHARS]
 
 
 class Postings:
@@ -67,27 +66,74 @@ class Postings:
             status = path.stat()
             metadata, self._firsts, self._lasts = _footer(path, status.st_ctime_ns, status.st_size)
             self._file = pq.ParquetFile(path, metadata=metadata, memory_map=True, read_dictionary=["word"])
-            self.steps = pa.ipc.open_file(pa.memory_map(str(path.with_suffix(STEPS_SUFFIX)))).read_all()
-            self.steps.validate(full=True)
+            steps = pa.ipc.open_file(pa.memory_map(str(path.with_suffix(STEPS_SUFFIX)))).get_batch(0)
+            steps.validate()
+            self.keys, self.lengths, self._sessions = steps["key"], steps["length"], steps["session_id"]
 
-    def find(self, words: Collection[str]) -> Iterator[tuple[str, pa.Table]]:
-        """For each word that is here: step (a row of `steps`), times, places, key and length."""
-        for word in words:
-            with self._errors():
-                groups = range(bisect_left(self._lasts, word), bisect_right(self._firsts, word))
-                rows = self._file.read_row_groups(groups, use_threads=False)
-                rows = rows.filter(_is(rows["word"], word)).drop_columns("word")
-                for name in ("key", "length"):
-                    rows = rows.append_column(name, self.steps[name].take(rows["step"]))
-            if len(rows):
-                yield word, rows
+    def find(self, clauses: Sequence[Clause]) -> list[pa.RecordBatch]:
+        """For each clause, the steps that seem to hold it: `step`, a row of `keys`, and how many `times`."""
+        with self._errors():
+            return [
+                self._phrase(clause.words) if len(clause.words) > 1 else self._word(clause.words[0], "times")
+                for clause in clauses
+            ]
+
+    def marked(self, scope: Mapping[int, pa.Array]) -> pa.Array:
+        """True for each step that has a mark at its index in its partition's array, and null for the rest."""
+        with self._errors():
+            partition = self.keys[0].as_py() >> PARTITION_SHIFT
+            marks = scope.get(partition, pa.array([], pa.bool_()))
+            indexes = pc.subtract(self.keys, partition << PARTITION_SHIFT)
+            return marks.take(pc.if_else(pc.less(indexes, len(marks)), indexes, None))
+
+    def by_step(self, values: pa.Array, steps: pa.Array) -> pa.Array:
+        """Each value at its step's row, and null elsewhere."""
+        return pc.scatter(values, steps, max_index=len(self.keys) - 1)
+
+    def session_id(self, step: int) -> str:
+        with self._errors():
+            name = self._sessions.dictionary.slice(self._sessions.indices[step].as_py(), 1)
+            name.validate(full=True)
+            return str(name[0].as_py())
+
+    def _word(self, word: str, column: str) -> pa.RecordBatch:
+        word = word[:_MAX_WORD_CHARS]
+        groups = range(bisect_left(self._lasts, word), bisect_right(self._firsts, word))
+        rows = self._file.read_row_groups(groups, ["word", "step", column], use_threads=False)
+        rows = rows.select(["step", column]).filter(_is(rows["word"], word))
+        if not len(rows):
+            return _NO_MATCHES
+        bounds = pc.min_max(rows["step"]).as_py()
+        if not 0 <= bounds["min"] <= bounds["max"] < len(self.keys):
+            raise ValueError("it lists a step that is not there")
+        return rows.combine_chunks().to_batches()[0]
+
+    def _phrase(self, words: Sequence[str]) -> pa.RecordBatch:
+        found = {}
+        for word in sorted(set(words), key=len, reverse=True):  # A long word is the likeliest to be missing.
+            found[word] = self._word(word, "places")
+            if not len(found[word]):
+                return _NO_MATCHES
+        steps = min(found.values(), key=len)["step"]
+        places = {word: self.by_step(rows["places"], rows["step"]).take(steps) for word, rows in found.items()}
+        # Each word's places are rotated back to where the phrase would start.
+        starts = reduce(pc.bit_wise_and, (_rotated(places[word], at % 32) for at, word in enumerate(words)))
+        held = pc.not_equal(starts, 0)
+        starts = starts.filter(held)
+        times = reduce(pc.add, (_BITS_SET.take(pc.bit_wise_and(_rotated(starts, at), 255)) for at in (0, 8, 16, 24)))
+        return pa.record_batch({"step": steps.filter(held), "times": times})
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, pa.ArrowException, KeyError, ValueError, AttributeError) as error:
+        except (OSError, pa.ArrowException, LookupError, ValueError, AttributeError) as error:
             raise ProjectionAltered(f"the word index {self._path} can't be read ({error})") from None
+
+
+def _rotated(bits: pa.Array, by: int) -> pa.Array:
+    right, left = (pa.scalar(each, pa.uint32()) for each in (by, -by % 32))
+    return pc.bit_wise_or(pc.shift_right(bits, right), pc.shift_left(bits, left))
 
 
 def _is(column: pa.ChunkedArray, word: str) -> pa.ChunkedArray:

@@ -1,117 +1,93 @@
-"""Search by words: the index ranks steps, and each is then read through the `steps` view and checked."""
+"""Search by words: the index proposes steps, and each is then read from the projection and checked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
-from stepseal.projections import words
-from stepseal.projections.filters import Filters, statement
-from stepseal.projections.postings import Postings, listed_as
-from stepseal.projections.query import fetch
-from stepseal.projections.word_index import PARTITION_SHIFT, Piece
+from stepseal.core.ids import audit_id
+from stepseal.projections import segments, words
+from stepseal.projections.filters import Filters
+from stepseal.projections.manifest import Snapshot
+from stepseal.projections.postings import PARTITION_SHIFT
+from stepseal.projections.ranking import Hit
+from stepseal.projections.unindexed import are_steps
 
 KEY = f"(partition::BIGINT << {PARTITION_SHIFT}) + entry_index"
 
-_SHOWN = "session_id, step_number, agent_id, step_type, stage, created_at, audit_id, content"
-_SPARE = 200  # Candidates ranked beyond those needed, in case the check refuses some.
+_SHOWN = ["session_id", "step_number", "agent_id", "step_type", "stage", "created_at", "content"]
+_READ = [*_SHOWN, "step_id", "content_is_json", "reasoning", "partition", "entry_index"]
 _MAX_READ = 2000
 
 
-class Hit(NamedTuple):
-    key: int
-    session_id: str
-    score: float
+def scope(db: DuckDBPyConnection, filters: Filters) -> dict[int, pa.Array]:
+    """For each partition, a mark at the index of every step that matches and that this reader is shown."""
+    where, values = filters.where(db)
+    steps = db.sql(f"SELECT partition, entry_index FROM steps WHERE {where}", params=values).to_arrow_table()
+    marks = {}
+    for partition in steps["partition"].unique():
+        indexes = steps["entry_index"].filter(pc.equal(steps["partition"], partition)).combine_chunks()
+        marks[partition.as_py()] = pc.scatter(pa.repeat(True, len(indexes)), indexes, max_index=pc.max(indexes).as_py())
+    return marks
 
 
-def search(
-    db: DuckDBPyConnection,
-    paths: Sequence[Path],
-    pieces: Sequence[Piece],
-    clauses: Sequence[words.Clause],
-    filters: Filters,
-    page: dict[str, int],
+def results(
+    snapshots: Sequence[Snapshot], hits: Iterable[Hit], clauses: Sequence[words.Clause], limit: int, offset: int = 0
 ) -> list[dict[str, Any]]:
-    files = [Postings(path) for path in paths]
-    if not (postings := _postings(files, clauses)):
-        return []
-    steps, total, scope = sum(each.steps for each in pieces), sum(each.words for each in pieces), "true"
-    # A reader who is shown only some entries gets scores from those alone, or a score would tell of the rest.
-    if filters or db.execute("SELECT count(*) FROM entries").fetchall()[0][0] != sum(each.entries for each in pieces):
-        where, values = filters.where(db)
-        db.execute(f"CREATE TEMP TABLE scope AS SELECT {KEY} AS key FROM steps WHERE {where}", values)
-        scope = "key IN (FROM scope)"
-        db.register("indexed", pa.concat_tables(file.steps.select(["key", "length"]) for file in files))
-        steps, total = db.execute(f"SELECT count(*), sum(length) FROM indexed WHERE {scope}").fetchall()[0]
-    if not total:
-        return []
-
-    db.register("postings", pa.concat_tables(postings))
-    required = [number for number, clause in enumerate(clauses) if clause.required]
-    values = {"required": required, "steps": steps, "average_words": total / steps}
-    needed, seen = page["offset"] + page["limit"], 0
+    """A page of the hits whose text does answer the query. They must all be steps that the reader is shown."""
+    hits, needed, seen = iter(hits), offset + limit, 0
     found: list[dict[str, Any]] = []
-    ranked: list[tuple[int, int, float]] = []
-    more = True
-    while len(found) < needed:
-        if more and not ranked:
-            count = min(needed + _SPARE + 8 * seen, 2**53)
-            ranked = db.execute(statement("ranking", scope), values | {"limit": count, "offset": seen}).fetchall()
-            more = len(ranked) == count
-        if not ranked:
-            break
-        count = min(_MAX_READ, needed - len(found) + 2 * (seen - len(found)))
-        batch, ranked, seen = ranked[:count], ranked[count:], seen + len(ranked[:count])
-        found += read_hits(db, [_hit(files, *each) for each in batch], clauses)
-    return found[page["offset"] : needed]
+    # The more were refused so far, the more are read beyond those still needed.
+    while len(found) < needed and (batch := list(islice(hits, min(_MAX_READ, needed + 2 * seen - 3 * len(found))))):
+        seen += len(batch)
+        found += _checked(batch, _read(snapshots, batch), clauses)
+    return found[offset:needed]
 
 
-def read_hits(
-    db: DuckDBPyConnection, hits: Sequence[Hit], clauses: Sequence[words.Clause] = ()
-) -> list[dict[str, Any]]:
-    """The hits that the view shows and whose text does answer the query, in the order given."""
-    if not hits:
-        return []
-    sessions = list({hit.session_id for hit in hits})
-    indexes = [hit.key % (1 << PARTITION_SHIFT) for hit in hits]
-    result = db.execute(
-        f"SELECT {_SHOWN}, content_is_json, reasoning, {KEY} AS key FROM steps "
-        f"WHERE session_id IN ({_marks(sessions)}) AND entry_index IN ({_marks(indexes)})",
-        [*sessions, *indexes],
-    )
-    rows = {row.pop("key"): row for row in fetch(result)}
-    found = []
+def _read(snapshots: Sequence[Snapshot], hits: Sequence[Hit]) -> list[dict[str, Any]]:
+    """Not in SQL: opening a database and planning a query would take longer than the whole search."""
+    groups: dict[tuple[Path, segments.Segment, int], list[int]] = {}
+    for snapshot in snapshots:
+        first = snapshot.partition << PARTITION_SHIFT
+        for segment in snapshot.manifest.segments:
+            own = [hit for hit in hits if segment.start <= hit.key - first < segment.end]
+            for number, hit in _groups_holding(snapshot.folder, segment, own) if own else ():
+                groups.setdefault((snapshot.folder, segment, number), []).append(hit.key - first)
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        reads = [pool.submit(_steps_at, *group, indexes) for group, indexes in groups.items()]
+        return [row for read in reads for row in read.result()]
+
+
+def _groups_holding(folder: Path, segment: segments.Segment, hits: Sequence[Hit]) -> list[tuple[int, Hit]]:
+    """A segment is sorted by session, so few of its row groups can hold a hit."""
+    with segments._opened(folder, segment) as (_, ranges):
+        return [
+            (number, hit)
+            for number, bounds in enumerate(ranges)
+            for hit in hits
+            if bounds is None or bounds[0] <= hit.session_id <= bounds[1]
+        ]
+
+
+def _steps_at(folder: Path, segment: segments.Segment, group: int, indexes: list[int]) -> list[dict[str, Any]]:
+    with segments._opened(folder, segment) as (file, _):
+        table = file.read_row_group(group, ["kind", *_READ], use_threads=False)
+        table = table.filter(pc.is_in(table["entry_index"], pa.array(indexes)))
+        return list(table.filter(are_steps(table)).to_pylist())
+
+
+def _checked(
+    hits: Sequence[Hit], rows: Iterable[dict[str, Any]], clauses: Sequence[words.Clause]
+) -> Iterator[dict[str, Any]]:
+    by_key = {(row["partition"] << PARTITION_SHIFT) + row["entry_index"]: row for row in rows}
     for hit in hits:
-        if row := rows.pop(hit.key, None):
-            text = words.searched_text(row["content"], row.pop("content_is_json"), row.pop("reasoning"))
-            if shown := words.snippet(text, clauses):
-                found.append(row | {"score": hit.score} | shown)
-    return found
-
-
-def _postings(files: Sequence[Postings], clauses: Sequence[words.Clause]) -> list[pa.Table]:
-    """The steps that hold each word of each clause. A step's `place` is its file's number, and its row there."""
-    tables = []
-    for number, file in enumerate(files):
-        found = dict(file.find({listed_as(word) for clause in clauses for word in clause.words}))
-        for clause_number, clause in enumerate(clauses):
-            listed = [listed_as(word) for word in clause.words]
-            for at, word in enumerate(listed if found.keys() >= set(listed) else ()):
-                rows = found[word].append_column("place", pc.add(found[word]["step"], pa.scalar(number << 32)))
-                for name, value in {"clause": clause_number, "size": len(listed), "shift": at % 32}.items():
-                    rows = rows.append_column(name, pa.repeat(pa.scalar(value, pa.int8()), len(rows)))
-                tables.append(rows)
-    return tables
-
-
-def _hit(files: Sequence[Postings], key: int, place: int, score: float) -> Hit:
-    """Segments are sorted by session, so knowing it saves reading nearly all of them."""
-    number, row = divmod(place, 2**32)
-    return Hit(key, files[number].steps["session_id"][row].as_py(), score)
-
-
-def _marks(values: Sequence[Any]) -> str:
-    return ", ".join("?" * len(values))
+        if row := by_key.pop(hit.key, None):
+            text = words.searched_text(row["content"], row["content_is_json"], row["reasoning"])
+            if snippet := words.snippet(text, clauses):
+                shown = {name: row[name] for name in _SHOWN}
+                yield shown | {"audit_id": audit_id(row["session_id"], row["step_id"]), "score": hit.score} | snippet

@@ -23,7 +23,8 @@ from stepseal.core.errors import ConfigurationError, InvalidInput, ProjectionAlt
 from stepseal.projections import embedding
 from stepseal.projections.filters import Filters, statement
 from stepseal.projections.manifest import Snapshot
-from stepseal.projections.search import KEY, Hit, read_hits
+from stepseal.projections.ranking import Hit
+from stepseal.projections.search import KEY, results
 from stepseal.projections.unindexed import Mark, steps_in
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ _RATES = {"conclusion": 1.0, "decision": 1.0, "escalation": 1.0, "*": 0.1}
 _EMBED_TEXTS = 32
 _SCORE_TEXTS = 8192
 _MAX_QUERIES = 32
-_READ_HITS = 2000
 
 
 class SemanticSettings(BaseModel):
@@ -149,14 +149,15 @@ class Vectors:
         db.execute("CREATE MACRO semantic_match(content, text) AS similarity(sha256(content::VARCHAR), text)")
         db.execute("CREATE MACRO semantic_rank(content, text) AS 1 - semantic_match(content, text)")
 
-    def search(self, db: DuckDBPyConnection, text: str, filters: Filters, page: dict[str, int]) -> list[dict[str, Any]]:
+    def search(
+        self, db: DuckDBPyConnection, snapshots: Sequence[Snapshot], text: str, filters: Filters, page: dict[str, int]
+    ) -> list[dict[str, Any]]:
         scores = self.similarities(text)
         columns = {"digest": pa.array(scores, pa.string()), "score": pa.array(scores.values(), pa.float64())}
         db.register("scores", pa.table(columns))
         where, values = filters.where(db)
         ranked = db.execute(statement("nearest", where).replace("{key}", KEY), values | page).fetchall()
-        hits = [Hit(*row[:3]) for row in ranked]
-        found = [row for at in range(0, len(hits), _READ_HITS) for row in read_hits(db, hits[at : at + _READ_HITS])]
+        found = results(snapshots, (Hit(*row[:3]) for row in ranked), (), len(ranked))
         return [row | {"searched_share": ranked[0][3]} for row in found]
 
     @contextmanager

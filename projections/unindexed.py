@@ -27,12 +27,18 @@ class Mark(msgspec.Struct, frozen=True):
         return self.size <= snapshot.manifest.rows and self == Mark.at(snapshot, self.size)
 
 
+def are_steps(entries: pa.Table) -> pa.ChunkedArray:
+    """The rows that the `steps` view has: the record of reads and refusals is no agent's work."""
+    is_access = pc.starts_with(entries["session_id"], "stepseal:access:")
+    return pc.and_not(pc.equal(entries["kind"], "step"), is_access)
+
+
 def steps_in(snapshot: Snapshot, start: int, end: int, columns: list[str]) -> Iterator[pa.Table]:
     """The steps among the entries [start, end), a row group at a time."""
     for segment in snapshot.manifest.segments:
         if segment.end > start and segment.start < end:
-            for table in segments.groups(snapshot.folder, segment, ["kind", "entry_index", *columns]):
+            for table in segments.groups(snapshot.folder, segment, ["kind", "session_id", "entry_index", *columns]):
                 index = table["entry_index"]
                 inside = pc.and_(pc.greater_equal(index, start), pc.less(index, end))
-                if len(steps := table.filter(pc.and_(inside, pc.equal(table["kind"], "step")))):
+                if len(steps := table.filter(pc.and_(inside, are_steps(table)))):
                     yield steps

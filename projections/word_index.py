@@ -1,6 +1,6 @@
 """The word index: Parquet files, sorted by word, that list the steps holding each.
 
-It is read only to propose steps. What a search shows comes from the `steps` view.
+It is read only to propose steps. What a search shows comes from the projection's own rows.
 """
 
 import secrets
@@ -19,10 +19,9 @@ from filelock import FileLock
 from stepseal.core.errors import ConfigurationError
 from stepseal.projections import postings, words
 from stepseal.projections.manifest import Snapshot
+from stepseal.projections.postings import PARTITION_SHIFT
 from stepseal.projections.segments import FileName
 from stepseal.projections.unindexed import Mark, steps_in
-
-PARTITION_SHIFT = 48  # A step's key is its partition, shifted by this, plus its entry index.
 
 _FILE_STEPS = 65_536
 _FILE_BYTES = 64 * 2**20
@@ -34,9 +33,6 @@ class Piece(msgspec.Struct, frozen=True):
 
     mark: Mark
     files: list[FileName]
-    entries: int
-    steps: int
-    words: int
 
 
 class WordIndex:
@@ -109,8 +105,8 @@ class WordIndex:
         progress: Callable[[int], None] | None,
         stop: threading.Event | None,
     ) -> Piece | None:
-        files, steps, total = [], 0, 0
-        rows = steps_in(snapshot, start, end, ["session_id", "content", "content_is_json", "reasoning"])
+        files = []
+        rows = steps_in(snapshot, start, end, ["content", "content_is_json", "reasoning"])
         # One thread, to leave the other cores to ingestion.
         with closing(duckdb.connect(config={"temp_directory": "", "threads": 1})) as db:
             db.execute("SET enable_progress_bar = false")
@@ -118,13 +114,12 @@ class WordIndex:
                 if stop and stop.is_set():
                     return None
                 path = self.folder / f"{start}-{end}-{secrets.token_hex(4)}.parquet"
-                total += postings.write(db, path, texts)
+                postings.write(db, path, texts)
                 files.append(path.name)
-                steps += len(texts)
                 if progress:
                     first_new = (snapshot.partition << PARTITION_SHIFT) + fresh
                     progress(pc.sum(pc.greater_equal(texts["key"], first_new)).as_py())
-        return Piece(Mark.at(snapshot, end), files, end - start, steps, total)
+        return Piece(Mark.at(snapshot, end), files)
 
     def _publish(self, pieces: list[Piece]) -> None:
         live = {name for piece in pieces for name in piece.files}

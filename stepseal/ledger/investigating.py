@@ -63,7 +63,9 @@ class Investigating(Auditing, Writing):
     ) -> list[dict[str, Any]]:
         """Steps by their words and "quoted phrases", or else by meaning. The best come first."""
         from stepseal.projections import search, words
-        from stepseal.projections.filters import page
+        from stepseal.projections.filters import Filters, page
+        from stepseal.projections.postings import Postings
+        from stepseal.projections.ranking import rank
         from stepseal.projections.word_index import WordIndex
 
         self._refuse_on_branch("search")
@@ -72,15 +74,17 @@ class Investigating(Auditing, Writing):
             vectors = self._vectors()
             with self._filtered(filters, "steps") as (db, chosen):
                 vectors.update(backend.projection.snapshots(), progress, wait_s=self._semantic().wait_s)
-                return vectors.search(db, text, chosen, paging)
-        clauses = words.parse_query(text)
-        with self._filtered(filters, "steps") as (db, chosen):
-            paths, pieces = [], []
-            for snapshot in backend.projection.snapshots():
-                index = WordIndex(snapshot, backend.settings.grace_s)
-                pieces += (own := index.update(progress))
-                paths += index.paths(own)
-            return search.search(db, paths, pieces, clauses, chosen, paging)
+                return vectors.search(db, backend.projection.snapshots(), text, chosen, paging)
+        clauses, chosen = words.parse_query(text), Filters.read(filters)
+        snapshots = backend.snapshots()
+        indexes = [WordIndex(snapshot, backend.settings.grace_s) for snapshot in snapshots]
+        files = [Postings(path) for index in indexes for path in index.paths(index.update(progress))]
+        scope = None
+        # A reader who is shown only some steps gets scores from those alone, or a score would tell of the rest.
+        if chosen or getattr(self, "_scope", None) is not None:
+            with self._filtered(filters, "steps") as (db, chosen):
+                scope = search.scope(db, chosen)
+        return search.results(snapshots, rank(files, clauses, scope), clauses, **paging)
 
     def flags(
         self,

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from stepseal import IntegrityError, Ledger
+from stepseal import AccessDenied, IntegrityError, Ledger
 from stepseal.projections import word_index
 from tests.sites import step
 
@@ -93,6 +93,8 @@ def test_an_index_from_another_ledger_state_puts_no_words_in_a_mouth_and_rebuild
 
 def test_hidden_steps_change_neither_results_nor_scores(embedded):
     class Narrowed(Ledger):
+        _scope = "one session"
+
         def _define(self, db, snapshots, sql):
             db.execute(
                 "ALTER VIEW entries RENAME TO every; CREATE VIEW entries AS FROM every WHERE session_id = 'open'"
@@ -102,6 +104,18 @@ def test_hidden_steps_change_neither_results_nor_scores(embedded):
     before = Narrowed(embedded._backend).search("debt")
     embedded.log_steps([step("secret", "debt debt")] * 5)
     assert Narrowed(embedded._backend).search("debt") == before != []
+
+
+def test_a_result_is_the_row_of_the_view_and_the_record_of_reads_is_not_searched(embedded):
+    embedded.log_steps([step("é/1", {"owes": "debt"}, stage="Intake"), step("b", "other")])
+    (row,) = embedded.search("debt")
+    (expected,) = embedded.query("from steps where session_id = 'é/1'")
+    assert row.keys() - expected.keys() == {"score", "snippet", "highlights"}
+    assert all(row[name] == expected[name] for name in row.keys() & expected.keys())
+    with pytest.raises(AccessDenied):
+        embedded.as_actor("debt", roles=["writer"]).search("debt")
+    assert embedded.query("from access_log")
+    assert embedded.search("debt") == embedded.search("debt", since="1h") == [row]
 
 
 def test_a_ledger_restored_to_an_older_copy_is_indexed_afresh(tmp_path):
