@@ -1,5 +1,6 @@
 """What `watch` has seen, and the messages that it still owes. Both change in one transaction."""
 
+import re
 import secrets
 import sqlite3
 import time
@@ -24,6 +25,7 @@ from stepseal.projections.unindexed import Mark
 
 _MESSAGE_ALERTS = 100
 _MAX_RULE_ROWS = 10_000
+_IDENTIFIER = re.compile(r"(.*_)?(id|step_number)|entry_index|partition", re.IGNORECASE)
 
 
 class _Round(msgspec.Struct):
@@ -106,4 +108,9 @@ class Alerts:
 
 
 def _identity(row: dict[str, Any]) -> str:
-    return dumps(jsonable([None if type(value) in (int, float, Decimal) else value for value in row.values()])).decode()
+    """Numbers are taken for measures, unless their column's name says that they identify something."""
+    kept = [
+        value if type(value) not in (int, float, Decimal) or _IDENTIFIER.fullmatch(name) else None
+        for name, value in row.items()
+    ]
+    return dumps(jsonable(kept)).decode()

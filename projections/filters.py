@@ -1,6 +1,7 @@
 """The filters and the paging that every listing shares."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,11 @@ from stepseal.projections.catalog import SQL
 _COLUMNS = {"agent": "agent_id", "session": "session_id", "step_type": "step_type", "stage": "lower(stage)"}
 _NAMES = (*_COLUMNS, "outcome", "since", "until")
 _ANY_CASE = ("step_type", "stage", "outcome")
-_AGO = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw])", re.IGNORECASE)
+_AGO = re.compile(
+    r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw]|(?:sec(?:ond)?|min(?:ute)?|hour|day|week)s?)(?: ago)?", re.IGNORECASE
+)
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_YEAR_LAST = re.compile(r"\d\d?[-/.]\d\d?[-/.](\d\d){1,2}")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _MAX_COUNT = 2**53
 
@@ -86,15 +91,25 @@ def _texts(name: str, value: Any) -> list[str]:
     return [jsonable(each.lower() if name in _ANY_CASE else each) for each in values]
 
 
+def _date(text: str) -> date | None:
+    with suppress(ValueError):
+        return date.fromisoformat(text)
+    for spelling in _DATES:
+        with suppress(ValueError):
+            return date(*time.strptime(text.replace(",", ""), spelling)[:3])
+    return None
+
+
 def _moment(name: str, value: Any) -> datetime:
+    if isinstance(value, str) and _YEAR_LAST.fullmatch(value.strip()):
+        raise InvalidInput(f"{name}: {value!r:.60} may have its day or its month first; write it like 2026-03-02")
     try:
         if isinstance(value, str):
             value = value.strip()
             if ago := _AGO.fullmatch(value):
-                value = timedelta(**{_UNITS[ago[2].lower()]: float(ago[1])})
+                value = timedelta(**{_UNITS[ago[2][0].lower()]: float(ago[1])})
             else:
-                with suppress(ValueError):
-                    value = date.fromisoformat(value)
+                value = _date(value) or value
         if isinstance(value, timedelta):
             return datetime.now(UTC) - value
         if name == "until" and type(value) is date:  # "Until Friday" includes Friday.

@@ -3,9 +3,10 @@ WITH chosen AS NOT MATERIALIZED (
     FROM steps WHERE {where}
 ), outline AS MATERIALIZED (
     SELECT
-        session_id, step_number, step_type, metrics, error IS NOT NULL AS failed, reasoning -> '$.considerations' AS cited,
-        CASE WHEN step_type IN ('tool_call', 'tool_result') THEN coalesce(name, metadata ->> '$.tool', 'unnamed') END AS tool,
-        CASE WHEN step_type = 'tool_result' THEN "left"(error, 200) END AS error,
+        session_id, step_number, step_type, metrics, reasoning -> '$.considerations' AS cited,
+        step_type = 'error' AND tool_call_id IS NOT NULL AS raised, error IS NOT NULL OR raised AS failed,
+        CASE WHEN step_type IN ('tool_call', 'tool_result') OR raised THEN coalesce(name, metadata ->> '$.tool', 'unnamed') END AS tool,
+        CASE WHEN step_type = 'tool_result' OR raised THEN "left"(coalesce(error, if(raised, content, NULL)), 200) END AS error,
         CASE WHEN step_type IN ('decision', 'conclusion') AND content_is_json THEN content END::JSON AS structured,
         "left"(coalesce(decision, CASE WHEN step_type IN ('decision', 'conclusion') THEN coalesce(
             metadata ->> '$.decision', structured ->> '$.decision', CASE WHEN step_type = 'decision' THEN content END

@@ -23,7 +23,7 @@ FROM (VALUES
         'The prompt does not ask for reasons, or the output was cut short.',
         'Ask which facts were weighed, and check the limit on output tokens.'),
     ('ABNORMAL_DURATION',
-        'A slow tool or model, a retry storm, or a wait for a person.',
+        'A slow tool or model, or a retry storm.',
         'See what the longest pause waited for, and give that a timeout.'),
     ('MISSING_ESCALATION',
         'The agent settled a doubtful case alone: its rule for escalating is missing or was ignored.',

@@ -32,14 +32,17 @@ WITH checked AS NOT MATERIALIZED (
         coalesce('id ' || tool_call_id, 'name ' || tool, '') AS pairing,
         CASE WHEN step_type IN ('tool_call', 'tool_result') THEN input END AS arguments,
         coalesce(
-            json_type(reasoning) = 'VARCHAR'
-            OR len(list_filter(json_keys(reasoning), lambda key: key NOT IN ('decision', 'confidence'))) > 0, false
+            (json_type(reasoning) IN ('VARCHAR', 'ARRAY') AND reasoning::VARCHAR NOT IN ('""', '[]'))
+            OR len(list_filter(
+                list_zip(json_keys(reasoning), reasoning ->> '$.*'),
+                lambda item: item[1] NOT IN ('decision', 'confidence') AND item[2] NOT IN ('', '[]', '{}')
+            )) > 0, false
         ) AS gives_reasons
     FROM checked
 ),
 
 -- An answer closes the latest open call with its id, or else its tool's name. Answers that are left
--- over, and have no id, then close any call that is left.
+-- over then close any call that is left, unless they have an id and so does such a call.
 by_key AS (
     SELECT *, sum(CASE WHEN is_call THEN 1 ELSE -1 END)
         OVER (PARTITION BY session_id, pairing ORDER BY step_number) AS balance
@@ -50,14 +53,18 @@ by_key AS (
     QUALIFY CASE WHEN is_call THEN balance <= min(balance) OVER (pair ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING)
         ELSE balance < least(0, min(balance) OVER (pair ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)) END
 ), by_order AS (
-    SELECT *, sum(CASE WHEN is_call THEN 1 WHEN tool_call_id IS NULL THEN -1 ELSE 0 END)
+    SELECT *, sum(CASE WHEN is_call THEN 1 WHEN stray THEN 0 ELSE -1 END)
         OVER (PARTITION BY session_id ORDER BY step_number) AS balance
-    FROM left_by_key
+    FROM (
+        SELECT *, tool_call_id IS NOT NULL
+            AND bool_or(is_call AND tool_call_id IS NOT NULL) OVER (PARTITION BY session_id) AS stray
+        FROM left_by_key
+    )
 ), unpaired AS (
     SELECT session_id, step_number, true AS unpaired FROM by_order
     WINDOW turn AS (PARTITION BY session_id ORDER BY step_number)
     QUALIFY CASE WHEN is_call THEN balance <= min(balance) OVER (turn ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING)
-        ELSE tool_call_id IS NOT NULL
+        ELSE stray
         OR balance < least(0, min(balance) OVER (turn ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)) END
 ),
 
@@ -99,7 +106,10 @@ thoughts AS MATERIALIZED (
         -- Trimming is slow, and changes no verdict on a long text.
         if(strlen(content) > 200 + 4 * flag_limit('shallow_chars'), length(content),
             length(trim(coalesce(content, ''), E' \t\r\n'))) AS chars,
-        lower(content || ' ').replace(E'\n', ' ').replace('. ', ' ').replace(',', '').replace('!', '').replace('?', '') AS plain
+        -- Chinese has no spaces, so each of its characters counts as a word.
+        lower(
+            if(strlen(content) = length(content), content, regexp_replace(content, '(\p{Han})[，。、！？]?', ' \1 ', 'g')) || ' '
+        ).replace(E'\n', ' ').replace('. ', ' ').replace(',', '').replace('!', '').replace('?', '') AS plain
     FROM checked
     WHERE step_type = 'reasoning' AND NOT coalesce(contains(metadata, '"redacted":true'), false)
 ), sketches AS MATERIALIZED (
@@ -145,7 +155,9 @@ durations AS (
 bursts AS MATERIALIZED (
     SELECT *, count(*) FILTER (opens) OVER (PARTITION BY session_id, pairing ORDER BY step_number) AS burst
     FROM (
-        SELECT session_id, step_number, pairing, is_call, tool, json(arguments) AS arguments,
+        SELECT session_id, step_number, pairing, is_call, tool,
+            -- 5.0 is 5, outside a string.
+            regexp_replace(json(arguments), '("(?:[^"\\]|\\.)*")|\.0+\b', '\1', 'g')::JSON AS arguments,
             is_call AND NOT lag(is_call, 1, false) OVER (PARTITION BY session_id, pairing ORDER BY step_number) AS opens
         FROM outline
         WHERE step_type IN ('tool_call', 'tool_result')
@@ -185,12 +197,17 @@ found (session_id, step_number, flag, detail) AS (
     FROM thoughts JOIN outline USING (session_id, step_number)
     WHERE chars < flag_limit('shallow_chars') AND NOT gives_reasons
     UNION ALL
-    SELECT session_id, arg_max(step_number, (pause_us, -step_number)) FILTER (pause_us IS NOT NULL), 'ABNORMAL_DURATION',
+    SELECT session_id,
+        arg_max(step_number, (step_type <> 'human_decision', pause_us, -step_number)) FILTER (pause_us IS NOT NULL),
+        'ABNORMAL_DURATION',
         concat('took ', round(duration_s, 1), ' s, where ', round(usual_s, 3), ' s is usual; the longest pause ends here')
-    FROM durations JOIN walked USING (session_id)
-    WHERE compared >= 3 AND usual_s > 0
-        AND duration_s >= greatest(usual_s * flag_limit('duration_factor'), flag_limit('min_duration_s'))
-    GROUP BY session_id, duration_s, usual_s
+    FROM (
+        SELECT *, greatest(usual_s * flag_limit('duration_factor'), flag_limit('min_duration_s')) AS limit_s FROM durations
+    ) JOIN walked USING (session_id)
+    WHERE compared >= 3 AND usual_s > 0 AND duration_s >= limit_s
+    GROUP BY session_id, duration_s, usual_s, limit_s
+    -- Waiting for a person is not the agent's doing.
+    HAVING duration_s - coalesce(sum(pause_us) FILTER (step_type = 'human_decision'), 0) / 1e6 >= limit_s
     UNION ALL
     SELECT session_id, step_number, 'MISSING_ESCALATION',
         concat(if(unsure, 'confidence ' || said, concat('step ', borderline_at, ' is borderline')), ', and no escalation')

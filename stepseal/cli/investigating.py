@@ -135,8 +135,12 @@ def export(
         str | None, typer.Option(metavar="AS", help="jsonl, csv or parquet. Default: by the file's name, or jsonl.")
     ] = None,
     ledger: shell.LedgerOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:
     """Write steps as JSON Lines, CSV or Parquet, which `stepseal import` reads back."""
+    if as_json and (format or "jsonl").lower() != "jsonl":
+        raise InvalidInput(f"give --json or --format {format:.20}, not both")
+    format = "jsonl" if as_json else format
     with shell.open_ledger(ledger) as opened:
         if output is not None and str(output) != "-":
             with shell.progress("Steps exported") as advance:

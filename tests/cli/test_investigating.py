@@ -47,7 +47,7 @@ def test_listings_print_json_and_take_filters(cli, embedded):
         rows = cli(*command.split(), "--json", "--agent", "a", "--agent", "b", "--since", "1h", at=at).json()
         assert {row["session_id"] for row in rows} == {"a", "b"}
     assert cli("analyze", "--json", "--session", "c", at=at).json()["sessions"] == 1
-    assert json.loads(cli("export", "--session", "c", at=at).out)["content"] == "hm"
+    assert json.loads(cli("export", "--json", "--session", "c", at=at).out)["content"] == "hm"
     assert [each["flag"] for each in cli("replay", "a", "--json", at=at).json()["flags"]] == ["SHALLOW_REASONING"]
     assert "add --offset 2" in cli("sessions", "--limit", 2, at=at).out
     assert cli("sessions", "--since", "soon", at=at).code == 2

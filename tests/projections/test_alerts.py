@@ -101,6 +101,13 @@ def test_a_rule_alerts_when_it_starts_to_hold_and_again_after_it_has_cleared(emb
     assert after(step("d")) == [{"agent_id": "agent", "n": 2}]
 
 
+def test_a_rule_that_lists_steps_alerts_for_each_step_of_a_session(embedded, hook):
+    rules = {"errors": "select session_id, step_number from steps where step_type = 'error'"}
+    for count, expected in ((2, [1, 2]), (1, [3])):
+        embedded.log_steps([step(step_type="error")] * count)
+        assert sorted(alert["row"]["step_number"] for alert in watch(embedded, hook, rules=rules)) == expected
+
+
 def test_a_running_watch_sends_new_findings_and_admits_no_second_one(embedded, hook):
     stop, sent = threading.Event(), threading.Semaphore(0)
     options = {"once": False, "interval_s": 0.05, "stop": stop, "progress": lambda _: sent.release()}

@@ -68,6 +68,12 @@ def test_a_filter_and_top_narrow_the_figures(deals):
     assert rows(figures["decisions"], "decision", "share") == [("accept", 0.5)]
 
 
+def test_an_error_step_that_answers_a_call_is_a_tool_error(embedded):
+    call = {"name": "pay", "tool_call_id": "1"}
+    embedded.log_steps([step("a", "", "tool_call", **call), step("a", "down", "error", **call), step("a", "", "error")])
+    assert rows(embedded.analyze()["tools"], "tool", "errors", "commonest_error") == [("pay", 1, "down")]
+
+
 def test_a_decision_is_read_from_wherever_a_step_states_it(embedded):
     embedded.log_steps(
         [

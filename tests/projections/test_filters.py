@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from stepseal import InvalidInput
+from stepseal.projections.filters import Filters
 from tests.sites import step
 
 NOW = datetime.now(UTC)
@@ -53,6 +54,16 @@ def test_every_listing_reads_a_filter_alike(three, filters, expected):
     assert three.analyze(**filters)["sessions"] == len(expected)
 
 
+@pytest.mark.parametrize("text", ["2024/3/2", "20240302", "2024-3-2", "2 March 2024", "mar 2, 2024", " 2024.03.02 "])
+def test_a_date_is_the_same_however_it_is_spelt(text):
+    assert Filters.read({"since": text, "until": text}) == Filters.read({"since": "2024-03-02", "until": "2024-03-02"})
+
+
+@pytest.mark.parametrize("text", ["2D", "48 hours", "2 days ago", "2880min"])
+def test_an_age_is_the_same_however_it_is_spelt(text):
+    assert round((datetime.now(UTC) - Filters.read({"since": text}).since) / timedelta(hours=1)) == 48
+
+
 def test_sessions_sort_and_page_and_count_whole_sessions(three):
     def order(**options):
         return [row["session_id"] for row in three.sessions(**options)]
@@ -68,7 +79,8 @@ def test_sessions_sort_and_page_and_count_whole_sessions(three):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"since": "01/02/2024"}, "write it like 7d"),
+        ({"since": "01/02/2024"}, "its day or its month first"),
+        ({"since": "soon"}, "write it like 7d"),
         ({"since": "999999999w"}, "not a time"),
         ({"since": "1h", "until": "2h"}, "later than until"),
         ({"agnet": "x"}, "not a filter"),

@@ -15,6 +15,7 @@ from tests.sites import step
 
 LONG_AGO = datetime(2024, 1, 1, tzinfo=UTC)
 THOUGHT = "The applicant has a thin credit file and a stable income, so I should check the bureau again"
+CHINESE = "我需要再次检查申请人的信用评分是否符合贷款政策的要求"
 
 
 def s(step_type, content="text", **fields):
@@ -57,6 +58,20 @@ CASES = {
     "went idle": ([call("1", created_at=LONG_AGO)], [(1, "TOOL_WITHOUT_OBSERVATION")]),
     "id reused": ([call("1"), THINK, call("1"), result("1"), END], [(1, "TOOL_WITHOUT_OBSERVATION")]),
     "result without a name": ([call("1"), s("tool_result"), END], []),
+    "only the result has an id": ([call(), result("1"), END], []),
+    "result of another call": ([call("1"), result("2"), END], [(1, "TOOL_WITHOUT_OBSERVATION")]),
+    "nearly repeated in Chinese": (
+        [s("reasoning", CHINESE + "。"), SEE, s("reasoning", CHINESE + "吧")],
+        [(3, "CIRCULAR_REASONING")],
+    ),
+    "empty reasons": (
+        [s("conclusion", reasoning={"considerations": [], "note": None, "decision": "go"})],
+        [(1, "NO_REASONING_BEFORE_CONCLUSION")],
+    ),
+    "reasons as text": ([s("conclusion", reasoning="The income is stable")], []),
+    "same number": ([call(input={"n": 10}), result(input={"n": 10.0})], []),
+    "nearly the same number": ([call(input=[1]), result(input=[1.05])], [(2, "ARGUMENTS_CHANGED")]),
+    "another version": ([call(input={"v": "1"}), result(input={"v": "1.0"})], [(2, "ARGUMENTS_CHANGED")]),
     "result before its call": ([result("1"), call("1"), END], [(2, "TOOL_WITHOUT_OBSERVATION")]),
     "user spoke": ([call(), s("observation", metadata={"role": "user"}), END], [(1, "TOOL_WITHOUT_OBSERVATION")]),
     "hasty": ([THINK, call(), CONCLUDE], [(3, "MISSING_OBSERVATION")]),
@@ -135,7 +150,8 @@ def test_a_slow_session_is_judged_by_its_own_agent_and_flagged_after_its_longest
         log(ledger, f"patient {n}", timed(0, 60), "patient")
     log(ledger, "nearly", timed(0, 19), "quick")
     log(ledger, "stuck", timed(0, 1, 20, 21), "quick")
-    assert [(row["session_id"], row["step_number"]) for row in ledger.flags()] == [("stuck", 3)]
+    log(ledger, "waited", [*timed(0, 2), s("human_decision", created_at=LONG_AGO + timedelta(hours=1))], "quick")
+    assert [(row["session_id"], row["step_number"]) for row in ledger.flags(flag="ABNORMAL_DURATION")] == [("stuck", 3)]
     assert pairs(ledger.flags(session="stuck")) == [(3, "ABNORMAL_DURATION")]
 
 
