@@ -1,4 +1,4 @@
-"""Search, flags and analysis, each beside an ILIKE scan of the same ledger."""
+"""Search, flags and analysis, each beside an ILIKE scan of the same ledger, in CPU time."""
 
 import shutil
 import statistics
@@ -18,9 +18,9 @@ def measure(ledger: Ledger) -> list[dict[str, Any]]:
     scan_s = _median_s(lambda: ledger.query(_SCAN, {"text": f"%{rare}%"}), 3)
     for folder in ledger._backend.projection_folder().glob("p*/words"):
         shutil.rmtree(folder)
-    faster, within = "at least 10× faster", "within 10×"
-    works: list[tuple[str, Callable[[], object], int, str]] = [
-        ("Build the word index", lambda: ledger.search(rare), 1, "none"),
+    faster, within = "<= 0.1", "<= 10"
+    works: list[tuple[str, Callable[[], object], int, str | None]] = [
+        ("Build the word index", lambda: ledger.search(rare), 1, None),
         ("Search for a rare word", lambda: ledger.search(rare), 7, faster),
         ("Search for the commonest word", lambda: ledger.search(common), 7, faster),
         ("Search for a phrase", lambda: ledger.search(f'"{phrase}"'), 7, faster),
@@ -46,7 +46,7 @@ def _queries(ledger: Ledger) -> tuple[str, str, str]:
 def _median_s(run: Callable[[], object], times: int) -> float:
     taken = []
     for _ in range(times):
-        began = time.perf_counter()
+        began = time.process_time()
         run()
-        taken.append(time.perf_counter() - began)
+        taken.append(time.process_time() - began)
     return statistics.median(taken)
