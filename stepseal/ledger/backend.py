@@ -1,15 +1,18 @@
 """The open parts behind a `Ledger`: a log, a publisher, keys and, on first read, a projection."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepseal.core.control import Keyring
 from stepseal.core.errors import ConfigurationError, LogUnavailable, ProjectionAltered
 from stepseal.ledger.controls import Controls
+from stepseal.ledger.read_only import ReadOnlyLog
 from stepseal.ledger.settings import Settings
 from stepseal.producers.receipt import EmbeddedPublisher, Publisher
 from stepseal.stream.embedded import EmbeddedLog
@@ -49,7 +52,11 @@ class Backend:
         else:
             self.folder = Path(location).expanduser().resolve()
             self.keys = KeyFolder(settings.keys or self.folder / "keys")
-            self.log = embedded = EmbeddedLog(self.folder, self.keys, settings.timeout_s, create)
+            kind = ReadOnlyLog if _is_read_only(self.folder) else EmbeddedLog
+            try:
+                self.log = embedded = kind(self.folder, self.keys, settings.timeout_s, create)
+            except OSError as error:
+                raise LogUnavailable(f"can't open {self.folder}: {error.strerror}") from None
             self.publisher = EmbeddedPublisher(embedded)
         self.controls = Controls(self)
         self.behind: set[int] = set()  # Partitions whose last read gave up waiting for a worker.
@@ -76,10 +83,25 @@ class Backend:
     ) -> "list[Snapshot]":
         """Catch up with every step accepted so far. All partitions by default."""
         self.await_sealing(partitions)
-        snapshots = self.projection.catch_up(partitions, progress)
+        if self.folder and _is_read_only(self.projection.folder):
+            snapshots = self._as_published()
+        else:
+            snapshots = self.projection.catch_up(partitions, progress)
         for snapshot in snapshots:
             self.check_current(snapshot)
         return snapshots
+
+    def _as_published(self) -> "list[Snapshot]":
+        """A projection that can't be added to will do if it ends at the log's last checkpoint."""
+        snapshots = self.projection.snapshots()
+        for snapshot in snapshots:
+            runs = islice(self.log.read(snapshot.partition, snapshot.manifest.position), 2)
+            if snapshot.manifest.as_of_ms is not None or [run.note for run in runs] == [snapshot.manifest.note]:
+                return snapshots
+        raise ConfigurationError(
+            f"the projection in {self.projection.folder} is read-only, and does not end where the log does; "
+            "point STEPSEAL_PROJECTION at a folder that you can write"
+        )
 
     def check_current(self, snapshot: "Snapshot") -> None:
         """A projection of an earlier time hides every later step, so it counts only where one was asked for."""
@@ -123,3 +145,7 @@ class Backend:
             self.publisher.close()
         finally:
             self.log.close()
+
+
+def _is_read_only(folder: Path) -> bool:
+    return os.access(folder, os.F_OK) and not os.access(folder, os.W_OK)
