@@ -1,10 +1,12 @@
 """Steps that arrive as JSON. Their bytes are kept as sent, so no number is rounded or respelled."""
 
 import os
+from functools import cache
 from time import time_ns
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.ids import keyed_step_id
@@ -13,15 +15,21 @@ from stepseal.core.values import dumps
 from stepseal.producers.outgoing import Outgoing
 
 _FIELDS = frozenset(PublishedStep.model_fields)
-_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def split_list(body: bytes) -> list[msgspec.Raw]:
+def split_list(body: bytes, most: int) -> list[msgspec.Raw]:
+    """The first `most` items of a JSON list."""
     try:
-        return _decode_list(body)
+        return [each for each in astuple(msgspec.json.decode(body, type=_list_of(most))) if each is not None]
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"the body is not a JSON list of steps: {error}") from None
+
+
+@cache
+def _list_of(most: int) -> type[msgspec.Struct]:
+    """Decoding into this skips further items. As a list, millions of tiny ones would take a gigabyte."""
+    return msgspec.defstruct("Steps", [(f"step_{at}", msgspec.Raw, None) for at in range(most)], array_like=True)
 
 
 def receive(body: bytes) -> tuple[Outgoing, dict[str, Any]]:

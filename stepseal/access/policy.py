@@ -1,8 +1,7 @@
 """Keys, grants and reclassifications, as the admin records have left them. No I/O and no clock."""
 
-from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, Literal, Protocol, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -18,26 +17,10 @@ HIGHEST = len(CLASSIFICATIONS) - 1
 LEVELS = {"": 0} | {label: level for level, name in enumerate(CLASSIFICATIONS) for label in (name, str(level))}
 
 
-def level_of(label: str | None) -> int:
-    """A label that we don't know counts as the highest. sql/hidden.sql follows the same rule."""
-    return LEVELS.get((label or "").strip(" ").lower(), HIGHEST)
-
-
 def classification_named(label: str | int) -> Classification:
     if not (text := str(label).strip().lower()) or text not in LEVELS:
         raise InvalidInput(f"a classification is one of: {', '.join(CLASSIFICATIONS)}")
     return CLASSIFICATIONS[LEVELS[text]]
-
-
-class Record(Protocol):
-    @property
-    def type(self) -> str: ...
-    @property
-    def sequence(self) -> int: ...
-    @property
-    def data(self) -> dict[str, Any]: ...
-    @property
-    def received_at(self) -> datetime: ...
 
 
 class ApiKey(msgspec.Struct, frozen=True):
@@ -73,6 +56,10 @@ class Grant(msgspec.Struct, frozen=True):
     def permits(self, operation: Operation, purpose: str | None, now: datetime) -> bool:
         return operation in self.operations and purpose == self.purpose and self.status(now) == "active"
 
+    def reaches(self, label: str | None) -> bool:
+        """A label that we don't know counts as the highest. sql/hidden.sql follows the same rule."""
+        return LEVELS.get((label or "").strip(" ").lower(), HIGHEST) <= LEVELS[self.max_classification]
+
     def to_dict(self, now: datetime) -> dict[str, Any]:
         return asdict(self) | {"operations": list(self.operations), "status": self.status(now)}
 
@@ -81,33 +68,26 @@ class Policy:
     """One thread applies records while others read, so readers iterate over copies."""
 
     def __init__(self) -> None:
-        self.sequence = 0
         self.keys: dict[str, ApiKey] = {}  # By the token's hash.
         self.grants: dict[str, Grant] = {}
         self.reclassified: dict[tuple[str, str], Classification] = {}  # By session id and step id.
         self._held: dict[str, dict[str, tuple[str, ...]]] = {}  # Grant ids, by grantee and subject.
 
-    def apply(self, records: Iterable[Record]) -> None:
-        for record in records:
-            if record.sequence > self.sequence:
-                self._apply(record)
-                self.sequence = record.sequence
-
-    def _apply(self, record: Record) -> None:
-        data = record.data
-        match record.type:
+    def apply(self, type: str, data: dict[str, Any], received_at: datetime) -> None:
+        """Take in the next admin record."""
+        match type:
             case "api_key":
-                self.keys[data["sha256"]] = msgspec.convert(data | {"created_at": record.received_at}, ApiKey)
+                self.keys[data["sha256"]] = msgspec.convert(data | {"created_at": received_at}, ApiKey)
             case "api_key_revocation":
                 for key in self.live_keys(data["key"]):
-                    self.keys[key.sha256] = replace(key, revoked_at=record.received_at)
+                    self.keys[key.sha256] = replace(key, revoked_at=received_at)
             case "grant":
                 grant = self.grants[data["grant_id"]] = msgspec.convert(data, Grant)
                 held = self._held.setdefault(grant.grantee, {})
                 held[grant.subject_id] = (*held.get(grant.subject_id, ()), grant.grant_id)
             case "grant_revocation":
                 grant = self.grants[data["grant_id"]]
-                self.grants[grant.grant_id] = replace(grant, revoked_at=grant.revoked_at or record.received_at)
+                self.grants[grant.grant_id] = replace(grant, revoked_at=grant.revoked_at or received_at)
             case "reclassification":
                 self.reclassified[data["session_id"], data["step_id"]] = data["classification"]
 

@@ -10,11 +10,8 @@ from typing import TYPE_CHECKING, Any
 from stepseal.access.decisions import check_verdict, decision_step, decision_step_id
 from stepseal.access.errors import AccessDenied, AlreadyDecided
 from stepseal.access.identity import APPROVER, Identity, Permission
-from stepseal.access.policy import LEVELS, level_of
-from stepseal.core.entry import parse_header
 from stepseal.core.errors import IntegrityError, LogUnavailable, NotFound
 from stepseal.core.ids import split_audit_id
-from stepseal.core.step import parse_object
 from stepseal.core.values import jsonable
 from stepseal.ledger.approving import Awaiting
 from stepseal.ledger.consenting import Labels, Pen, Request
@@ -56,33 +53,32 @@ class Actor(Awaiting):
 
     def replay(self, audit_id: str) -> RecordedStep:
         request = self._request("read", "replay", audit_id)
-        request.require_session(split_audit_id(audit_id)[0])
-        step = self._ledger.replay(audit_id)
+        step = request.reader(split_audit_id(audit_id)[0]).replay(audit_id)
         request.read("replay", [Labels.of(step)])
         return step
 
     def replay_session(self, session_id: str) -> Trace:
-        request = self._session_request("replay_session", session_id)
-        trace = self._ledger.replay_session(session_id)
+        request = self._request("read", "replay_session", session_id)
+        trace = request.reader(session_id).replay_session(session_id)
         request.read("replay", map(Labels.of, trace.steps))
         return trace
 
     def evidence(self, session_id: str, *, withhold: Collection[int] = ()) -> dict[str, Any]:
-        """A withheld step needs no grant."""
-        request = self._session_request("evidence", session_id)
-        evidence = self._ledger.evidence(session_id, withhold=withhold)
-        shown = (each for each in evidence["entries"] if each["body"] is not None)
-        steps = (
-            parse_object(each["body"].encode()) | {"step_id": parse_header(each["header"].encode()).step_id}
-            for each in shown
-        )
-        request.read("replay", _labels(steps))
+        """A withheld step needs a grant too: its id, time and hash are shown, and a hash can confirm a guess."""
+        request = self._request("read", "evidence", session_id)
+        reader = request.reader(session_id)
+        if isinstance(session_id, str):  # First, since an error would tell of the session too.
+            request.consent_to_session("replay", jsonable(session_id))
+        evidence = reader.evidence(session_id, withhold=withhold)
+        # The session may have grown meanwhile. Its columns were verified with the evidence.
+        if grants := request.consent_to_session("replay", evidence["session_id"]):
+            request.record(grants)
         return evidence
 
     def report(self, session_id: str) -> dict[str, Any]:
-        request = self._session_request("report", session_id)
-        report = self._ledger.report(session_id)
-        request.read("replay", _labels(report["steps"]))
+        request = self._request("read", "report", session_id)
+        report = request.reader(session_id).report(session_id)
+        request.read("replay", (Labels._make(map(step.get, Labels._fields)) for step in report["steps"]))
         return report
 
     def export(self, target: Any, format: str | None = None, *, progress: Any = None, **options: Any) -> int:
@@ -111,10 +107,9 @@ class Actor(Awaiting):
         """A fact whose latest value is classified too high is left out: an older value would mislead."""
         request = self._request("read", "current_state", subject_id)
         (grant,) = request.cover("query", [(jsonable(subject_id), self._purpose, None)], known=True)
-        facts, policy = self._ledger._facts(subject_id), request.gate.policy()
+        facts, policy = request.reader()._facts(subject_id), request.gate.policy()
         labels = (policy.classification(fact["session_id"], fact["step_id"], fact["classification"]) for fact in facts)
-        ceiling = LEVELS[grant.max_classification]
-        shown = [fact for fact, label in zip(facts, labels, strict=True) if level_of(label) <= ceiling]
+        shown = [fact for fact, label in zip(facts, labels, strict=True) if grant.reaches(label)]
         request.record([grant])
         return self._ledger._state(subject_id, shown)
 
@@ -139,8 +134,9 @@ class Actor(Awaiting):
         request = Request(self._ledger, self._identity, self._purpose, "decision", audit_id)
         if not self._identity.may("write"):
             request.require("read")
+        reader = request.reader()
         try:
-            decided = self._ledger.replay(audit_id)
+            decided = reader.replay(audit_id)
         except NotFound:
             request.require("read")  # A writer must not learn which steps exist.
             raise
@@ -150,7 +146,7 @@ class Actor(Awaiting):
             grants = request.consent("ingest", [Labels.of(decided)])
         else:
             grants = request.require("read").consent("query", [Labels.of(decided)])
-        if not (found := self._ledger._decision_on(decided)):
+        if not (found := reader._decision_on(decided)):
             return None
         if grants:
             request.read("ingest" if own else "query", [Labels.of(found[0])])
@@ -162,7 +158,7 @@ class Actor(Awaiting):
         if not self._identity.authenticated:
             request.refuse(AccessDenied("a decision needs a proven identity: use `ledger.authenticate(token)`"))
         verdict = check_verdict(decision, reason, value)
-        ledger, gate = self._ledger, request.gate
+        ledger, gate = request.reader(), request.gate
         decided = ledger.replay(audit_id)
         # The approver sees the step, and writes one about the same subject.
         request.consent("query", [Labels.of(decided)])
@@ -178,7 +174,7 @@ class Actor(Awaiting):
                     decided.session_id, decided.step_id, decided.classification
                 ),
             }
-            (receipt,) = ledger._publish(gate.attested([prepare(step)], APPROVER + self.name, signer))
+            (receipt,) = self._ledger._publish(gate.attested([prepare(step)], APPROVER + self.name, signer))
             if receipt.wait() == "sealed":
                 if found := ledger._decision_on(decided):
                     return found[1]
@@ -208,10 +204,8 @@ class Actor(Awaiting):
         target = None if target is None else str(target)
         return Request(self._ledger, self._identity, self._purpose, action, target).require(permission)
 
-    def _session_request(self, action: str, session_id: str) -> Request:
-        request = self._request("read", action, session_id)
-        request.require_session(session_id)
-        return request
+    def _may_query(self, steps: Iterable[RecordedStep]) -> bool:
+        return self._request("read", "query").permits("query", map(Labels.of, steps))
 
     def _listing(
         self, action: str, options: Mapping[str, Any], run: Callable[[Ledger], Rows], *, whole_sessions: bool
@@ -221,10 +215,6 @@ class Actor(Awaiting):
         rows = run(view)
         request.record_sessions(view, (row["session_id"] for row in rows))
         return rows
-
-
-def _labels(steps: Iterable[Mapping[str, Any]]) -> Iterable[Labels]:
-    return (Labels(*(step.get(name) for name in Labels._fields)) for step in steps)  # type: ignore[arg-type]
 
 
 def _named_sessions(options: Mapping[str, Any]) -> list[str] | None:

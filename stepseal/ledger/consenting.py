@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from stepseal.access.errors import AccessDenied, ConsentRequired
 from stepseal.access.identity import RESERVED, ROLES, Identity, Permission
-from stepseal.access.policy import LEVELS, Grant, Operation, level_of
+from stepseal.access.policy import Grant, Operation
 from stepseal.access.scope import Scope
 from stepseal.core.errors import InvalidInput
 from stepseal.core.step import parse_object
+from stepseal.ledger.actor_backend import ActorBackend
 from stepseal.ledger.writing import Writing
 
 if TYPE_CHECKING:
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
     from stepseal.producers.outgoing import Outgoing
     from stepseal.producers.receipt import Receipt
 
-_SUBJECTS = "SELECT DISTINCT subject_id FROM steps WHERE subject_id IS NOT NULL AND session_id IN ({})"
+_SUBJECTS = "SELECT DISTINCT subject_id FROM steps WHERE session_id IN (SELECT session_id FROM steps WHERE {})"
+
+Use = tuple[str, str | None, str | None]  # A subject, a purpose and a classification.
 
 
 class Labels(NamedTuple):
@@ -46,16 +49,20 @@ class Request:
         self.action, self.target = action, target
         self.gate = ledger._gate
 
+    def reader(self, session_id: str | None = None) -> Ledger:
+        """The whole ledger, to answer from. The access log is for admins: it names subjects, and has none."""
+        if isinstance(session_id, str) and session_id.startswith(RESERVED):
+            self.require("administer")
+            return self.ledger
+        view = copy(self.ledger)
+        view._open_backend = ActorBackend(self.ledger._backend)
+        return view
+
     def require(self, permission: Permission) -> Request:
         if not self.identity.may(permission):
             roles = " or ".join(role for role, permitted in ROLES.items() if permission in permitted)
             self.refuse(AccessDenied(f"{self.identity.name!r} needs the role {roles} for this"))
         return self
-
-    def require_session(self, session_id: str) -> None:
-        """The access log names subjects, and has no subject of its own."""
-        if isinstance(session_id, str) and session_id.startswith(RESERVED):
-            self.require("administer")
 
     def refuse(self, error: AccessDenied, subjects: Sequence[str] = (), purpose: str | None = None) -> NoReturn:
         name = self.identity.name
@@ -67,28 +74,45 @@ class Request:
 
     def consent(self, operation: Operation, steps: Iterable[Labels]) -> list[Grant]:
         """The grants that cover these sealed steps. Refuses unless they cover all."""
+        return self.cover(operation, self._uses(steps))
+
+    def consent_to_session(self, operation: Operation, session_id: str) -> list[Grant]:
+        rows = self.reader()._backend.snapshot_of(session_id).session_rows(session_id)
+        steps = rows.select(["kind", *Labels._fields]).to_pylist()
+        return self.consent(operation, (Labels(**step) for step in steps if step.pop("kind") == "step"))
+
+    def permits(self, operation: Operation, steps: Iterable[Labels]) -> bool:
+        """Asks without trying, so there is no refusal to record."""
+        policy, now = self.gate.policy(), datetime.now(UTC)
+        return all(
+            (grant := policy.best_grant(self.identity.name, subject_id, operation, purpose, now))
+            and grant.reaches(label)
+            for subject_id, purpose, label in self._uses(steps)
+        )
+
+    def _uses(self, steps: Iterable[Labels]) -> set[Use]:
         policy = self.gate.policy()
-        uses = {
+        return {
             (each.subject_id, self.purpose, policy.classification(each.session_id, each.step_id, each.classification))
             for each in steps
             if each.subject_id is not None
         }
-        return self.cover(operation, uses)
 
-    def cover(
-        self, operation: Operation, uses: Iterable[tuple[str, str | None, str | None]], *, known: bool = False
-    ) -> list[Grant]:
-        """Each use is a subject, a purpose and a classification. A refusal names only a `known` subject."""
+    def cover(self, operation: Operation, uses: Iterable[Use], *, known: bool = False) -> list[Grant]:
+        """A refusal names only a subject that is `known` to the caller."""
         policy, now, grants = self.gate.policy(), datetime.now(UTC), []
         for subject_id, purpose, label in uses:
             grant = policy.best_grant(self.identity.name, subject_id, operation, purpose, now)
-            if grant is None or level_of(label) > LEVELS[grant.max_classification]:
+            if grant is None or not grant.reaches(label):
                 whose = f"subject {subject_id!r}" if known else "the subject"
                 if grant:
                     why = f"reaches only steps classified up to {grant.max_classification}"
                     message = f"the grant to {operation} the data of {whose} {why}"
                 elif purpose is None:
-                    message = f"to {operation} the data of {whose}, state a purpose that a grant names"
+                    message = (
+                        f"to {operation} the data of {whose}, state a purpose that a grant names "
+                        "(in the API, as the header Stepseal-Purpose)"
+                    )
                 else:
                     message = (
                         f"{self.identity.name!r} has no active grant to {operation} the data of {whose} "
@@ -105,32 +129,38 @@ class Request:
     def narrowed(self, operation: Operation, named: Iterable[str] | None, *, whole_sessions: bool) -> Ledger:
         """The ledger with only what the grants cover. A session that is `named` is refused, not shown in part."""
         for session_id in named or ():
-            rows = self.ledger._backend.snapshot_of(session_id).session_rows(session_id)
-            steps = rows.select(["kind", *Labels._fields]).to_pylist()
-            self.consent(operation, (Labels(**step) for step in steps if step.pop("kind") == "step"))
-        policy, view = self.gate.policy(), copy(self.ledger)
+            self.consent_to_session(operation, session_id)
+        policy, view = self.gate.policy(), self.reader()
         grants = policy.best_grants(self.identity.name, operation, self.purpose, datetime.now(UTC))
         view._scope = Scope(grants, dict(policy.reclassified), whole_sessions)
         return view
 
     def record_sessions(self, view: Ledger, session_ids: Iterable[str]) -> None:
-        """Record a read of the subjects that `view` shows in these sessions."""
+        """Record a read of the subjects of these sessions. Not in SQL: a second database would double the cost."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        from stepseal.projections.segments import groups
+
         if view._scope and view._scope.grants and (chosen := list(set(session_ids))):
-            self._record_subjects(view, view.query(_SUBJECTS.format("SELECT unnest(?::VARCHAR[])"), [chosen]))
+            wanted, subjects = pa.array(chosen), set()
+            for snapshot in view._backend.projection.snapshots():
+                for segment in snapshot.manifest.segments:
+                    for rows in groups(snapshot.folder, segment, ["session_id", "subject_id"]):
+                        subjects.update(rows["subject_id"].filter(pc.is_in(rows["session_id"], wanted)).to_pylist())
+            self._record_subjects(view._scope, subjects)
 
     def record_matching(self, view: Ledger, filters: Mapping[str, Any]) -> None:
         """The same, for the sessions that have a matching step."""
-        from stepseal.projections.query import fetch
-
         if view._scope and view._scope.grants:
             with view._filtered(filters, "steps") as (db, chosen):
                 where, values = chosen.where(db)
-                rows = fetch(db.execute(_SUBJECTS.format(f"SELECT session_id FROM steps WHERE {where}"), values))
-            self._record_subjects(view, rows)
+                rows = db.execute(_SUBJECTS.format(where), values).fetchall()
+            self._record_subjects(view._scope, (subject_id for (subject_id,) in rows))
 
-    def _record_subjects(self, view: Ledger, rows: list[dict[str, Any]]) -> None:
-        if rows and view._scope:
-            self.record(view._scope.grants[row["subject_id"]] for row in rows)
+    def _record_subjects(self, scope: Scope, subjects: Iterable[str | None]) -> None:
+        if grants := [scope.grants[each] for each in subjects if each in scope.grants]:
+            self.record(grants)
 
     def write(self, steps: Sequence[tuple[Outgoing, dict[str, Any]]]) -> list[Receipt]:
         """Publish all the steps, attested, or none. Each comes with its fields."""

@@ -33,13 +33,17 @@ _SUBJECTS_PER_RECORD = 5000
 _FAILED_LOGIN_INTERVAL_S = 60  # Strangers must not be able to fill the ledger.
 
 
+def access_session() -> str:
+    return f"{ACCESS}:{datetime.now(UTC):%Y-%m-%d}"
+
+
 class Gate:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._lock = threading.Lock()
         self._policy = Policy()
         self._keyring: Keyring | None = None
-        self._end = self._position = 0
+        self._end = self._position = self._applied = 0
         self._failed_at: dict[str, float] = {}
 
     def policy(self) -> Policy:
@@ -53,7 +57,9 @@ class Gate:
                 (snapshot,) = self._backend.projection.catch_up([0])
                 if snapshot.manifest.as_of_ms is not None:
                     raise ConfigurationError("access can't be checked on a projection of an earlier time")
-                self._policy.apply(self._backend.controls.read(snapshot))
+                for record in self._backend.controls.read(snapshot)[self._applied :]:
+                    self._policy.apply(record.type, record.data, record.received_at)
+                    self._applied += 1
                 self._keyring, self._position = snapshot.tip.keyring, snapshot.manifest.position
             self._end = end
         return self._policy
@@ -128,7 +134,7 @@ class Gate:
         """Durable on return. A read is answered only after this, so none goes unrecorded."""
         used = sorted({(grant.subject_id, grant.grant_id) for grant in grants})
         step: dict[str, Any] = {
-            "session_id": f"{ACCESS}:{datetime.now(UTC):%Y-%m-%d}",
+            "session_id": access_session(),
             "agent_id": actor,
             "step_type": "refused" if refusal else "read",
             "name": action,

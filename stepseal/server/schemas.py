@@ -2,17 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
 from stepseal.access.decisions import Verdict
 from stepseal.access.identity import Role
-from stepseal.access.policy import Classification, Operation
+from stepseal.access.policy import Classification, Operation, classification_named
 from stepseal.core.step import Id
 from stepseal.server.limits import MAX_PAGE_ROWS
 
 Offset = Annotated[int, Field(ge=0, le=2**53)]
 _Reason = Annotated[str, Field(max_length=10_000)]
 _Names = Annotated[list[str], Field(max_length=100)]
+# As the library and the commands take them.
+_AnyCase = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
+_Classification = Annotated[Classification, BeforeValidator(classification_named)]
 
 
 class _Input(BaseModel):
@@ -82,29 +85,29 @@ class Query(_Input):
 
 
 class NewDecision(_Input):
-    decision: Verdict
+    decision: Annotated[Verdict, _AnyCase]
     reason: _Reason | None = Field(default=None, description="Required to override or reject.")
     value: Any = Field(default=None, description="What an override puts in place of the recommendation.")
 
 
 class NewKey(_Input):
     name: Id
-    roles: list[Role] = Field(min_length=1)
+    roles: list[Annotated[Role, _AnyCase]] = Field(min_length=1)
 
 
 class NewGrant(_Input):
     subject_id: Id
     grantee: Id
-    operations: list[Operation] = Field(min_length=1)
+    operations: list[Annotated[Operation, _AnyCase]] = Field(min_length=1)
     purpose: Id
-    max_classification: Classification = "internal"
+    max_classification: _Classification = "internal"
     starts_at: AwareDatetime | None = None
     expires_at: AwareDatetime | None = None
     grant_id: Id | None = None
 
 
 class Reclassification(_Input):
-    classification: Classification
+    classification: _Classification
     reason: _Reason | None = None
 
 

@@ -10,6 +10,7 @@ import jiter
 from fastapi import APIRouter, Query, Request, Response
 
 from stepseal.access.decisions import DECIDABLE, human_decisions
+from stepseal.access.errors import ConsentRequired
 from stepseal.audit.report import report_html
 from stepseal.core.errors import InvalidInput, NotFound, StepsealError
 from stepseal.core.step import Step
@@ -61,8 +62,10 @@ def sessions(request: Request, actor: Caller, sort: str = "recent", page: _Numbe
 @pages.get("/session")
 def session(request: Request, actor: Caller, session_id: _Id, page: _Number = 1, step: int | None = None) -> Response:
     trace = actor.replay_session(session_id)
-    # Flags need `query`, which a reader who may `replay` can lack.
-    findings, flags_error = _attempt(actor.flags, session=session_id, verify=not trace.chain_valid)
+    if actor._may_query(trace.steps):
+        findings, flags_error = _attempt(actor.flags, session=session_id, verify=not trace.chain_valid)
+    else:  # Trying would record a refusal of something that the reader never asked for.
+        findings, flags_error = None, ConsentRequired("they need a grant to query this session's subjects")
     at_step, by_flag = defaultdict(list), defaultdict(list)
     for finding in findings or ():
         at_step[finding["step_number"]].append(finding)

@@ -39,7 +39,7 @@ async def publish_steps(
 def _publish(actor: Actor, body: bytes, wait: bool) -> Response:
     if not body.startswith(b"["):
         return respond(actor._accept([receive(body)], wait)[0])
-    if len(raw := split_list(body)) > MAX_BATCH_STEPS:
+    if len(raw := split_list(body, MAX_BATCH_STEPS + 1)) > MAX_BATCH_STEPS:
         raise TooLarge(f"a request may hold at most {MAX_BATCH_STEPS:,} steps")
     steps: list[Any] = []
     try:

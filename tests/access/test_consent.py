@@ -1,12 +1,15 @@
 import io
 import json
 from datetime import UTC, datetime, timedelta
+from itertools import count
 
 import pytest
 
 from stepseal import AccessDenied, ConsentRequired, InvalidInput, Ledger, NotFound, verify_evidence
 from stepseal.access.policy import Grant
 from stepseal.core.values import dumps
+from stepseal.ledger.actor_backend import MAX_WAITING_RECORDS
+from stepseal.ledger.gate import access_session
 from tests.sites import step
 
 EVERYTHING = "ingest,query,replay"
@@ -86,9 +89,44 @@ def test_in_a_mixed_session_steps_are_found_one_by_one_but_nothing_is_summed_up(
     actor = embedded.as_actor("nurse", purpose="care")
     assert [row["content"] for row in actor.search("note")] == ["note one"]
     assert actor.sessions() == []
-    evidence = actor.evidence("s", withhold=[2])
-    assert verify_evidence(evidence, actor.key()).withheld == [2]
+
+
+def test_evidence_needs_a_grant_for_its_withheld_steps_too_and_is_recorded(embedded):
+    embedded.log_steps([step(content="note one"), step(content="note two", subject_id="p")])
+    for withhold in ([2], [99]):  # The error for 99 would say how many steps there are.
+        with pytest.raises(ConsentRequired):
+            embedded.as_actor("stranger", purpose="care").evidence("s", withhold=withhold)
+    evidence = granted(embedded).evidence("s", withhold=[2])
+    assert verify_evidence(evidence, embedded.key()).withheld == [2]
     assert "note two" not in json.dumps(evidence)
+    assert [row["event"] for row in embedded.access_log(subject_id="p")] == ["read", "refused", "refused"]
+
+
+def test_the_records_of_reads_wait_to_be_projected_and_a_new_step_does_not(ledger):
+    nurse, backend = granted(ledger), ledger._backend
+    sessions = (f"s{number}" for number in count())
+    beside = next(each for each in sessions if backend.partition_of(each) == backend.partition_of(access_session()))
+    nurse.log_step(**step(beside, subject_id="p"))
+    nurse.sessions()
+    projected = backend.projection.snapshots()
+    nurse.replay_session(beside)
+    nurse.sessions()
+    assert backend.projection.snapshots() == projected
+    nurse.log_step(**step(beside))
+    assert len(nurse.replay_session(beside).steps) == 2
+    assert len(ledger.access_log()) == 4
+    assert len(ledger.as_actor("root", roles="admin").replay_session(access_session()).steps) == 4
+
+
+def test_only_so_many_records_wait_to_be_projected(embedded):
+    nurse = granted(embedded)
+    audit_id = nurse.log_step(**step(subject_id="p")).audit_id
+    nurse.replay(audit_id)
+    (before,) = embedded._backend.projection.snapshots()
+    for _ in range(MAX_WAITING_RECORDS + 1):
+        nurse.replay(audit_id)
+    (after,) = embedded._backend.projection.snapshots()
+    assert after.manifest.rows == before.manifest.rows + MAX_WAITING_RECORDS + 1
 
 
 def test_listings_and_replay_agree_on_every_spelling_of_a_classification(embedded):

@@ -177,3 +177,16 @@ def test_a_listing_with_no_purpose_shows_no_subject_and_refuses_a_session_by_nam
 def test_a_refused_reader_does_not_learn_the_subject(server):
     response = server.call("auditor", "GET", f"/v1/audit/{server.audit_ids['expired', 'admin']}", "care")
     assert "expired" not in json.dumps(response.json())
+
+
+def test_the_words_of_a_body_may_be_written_as_on_the_command_line(server):
+    def post(path, **body):
+        return server.call("admin", "POST", f"/v1/{path}", json=body).json()
+
+    terms = {"subject_id": "x", "grantee": "x", "operations": ["Query"], "purpose": "x"}
+    assert "one of: public" in post("grants", **terms, max_classification="secret")["message"]
+    grant = post("grants", **terms, max_classification=2)
+    assert (grant["operations"], grant["max_classification"]) == (["query"], "confidential")
+    assert server.ledger.authenticate(post("keys", name="x", roles=["Writer"])["token"]).roles == ("writer",)
+    audit_id = server.audit_ids["no_subject", "writer"]
+    assert post(f"approvals/{audit_id}", decision="APPROVE")["decision"]["decision"] == "approve"

@@ -150,7 +150,9 @@ def test_timelines_and_downloads_need_a_grant_to_replay_and_are_recorded(server,
         assert refused.status_code == 403 and "Consent is required" in refused.text and "needle" not in refused.text
         assert allowed.status_code == 200 and "needle" in allowed.text
     assert "Flags are left out" in replayer.get(paths[0]).text
-    assert {"evidence", "report", "replay"} <= {row["action"] for row in server.ledger.access_log(subject_id="ada")}
+    logged = {(row["event"], row["action"]) for row in server.ledger.access_log() if row["actor"] == "replayer"}
+    assert logged >= {("read", "evidence"), ("read", "report"), ("read", "replay")}
+    assert ("refused", "flags") not in logged
 
 
 def test_changing_the_purpose_opens_what_it_is_granted_for(visit):

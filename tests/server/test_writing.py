@@ -1,5 +1,6 @@
 import json
 import socket
+import tracemalloc
 
 import pytest
 
@@ -73,6 +74,20 @@ def test_one_bad_step_refuses_its_whole_batch(server, bad, status, message):
     assert response.status_code == status
     assert message in response.json()["message"]
     assert server.ledger._backend.log.head("refused") is None
+
+
+def test_millions_of_tiny_items_are_refused_without_being_held_in_memory(server):
+    body = b"[%b0]" % (b"0," * 2_000_000)
+    tracemalloc.start()
+    try:
+        assert post(server, content=body).status_code == 413
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(body)
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_refusal_for_want_of_a_purpose_says_how_to_give_one(server):
+    assert "Stepseal-Purpose" in post(server, json=step(subject_id="p")).json()["message"]
 
 
 @pytest.mark.parametrize(("name", "status"), [("writer", b"413"), ("auditor", b"403"), (None, b"401")])

@@ -1,4 +1,4 @@
--- The steps that no grant covers. policy.level_of follows the same rule.
+-- The steps that no grant covers. Grant.reaches follows the same rule.
 CREATE TABLE hidden_steps AS
 WITH consent AS (SELECT unnest($subjects::VARCHAR[]) AS subject_id, unnest($ceilings::INTEGER[]) AS ceiling),
 levels AS (SELECT unnest($labels::VARCHAR[]) AS label, unnest($levels::INTEGER[]) AS level),
