@@ -24,9 +24,9 @@ WITH checked AS NOT MATERIALIZED (
         hash(hash) AS own_link, if(prev_hash IS NULL, NULL, hash(prev_hash)) AS back_link,
         step_type = 'tool_call' AS is_call,
         -- What a person says in a chat is recorded as an observation, but answers no call.
-        step_type = 'tool_result' OR (step_type = 'error' AND tool_call_id IS NOT NULL) OR (
-            step_type = 'observation' AND coalesce(metadata ->> '$.role', '') NOT IN ('user', 'system', 'developer')
-        ) AS is_answer,
+        CASE WHEN step_type = 'observation' THEN coalesce(metadata ->> '$.role', '') END AS role,
+        step_type = 'tool_result' OR (step_type = 'error' AND tool_call_id IS NOT NULL)
+            OR (step_type = 'observation' AND role NOT IN ('user', 'system', 'developer')) AS is_answer,
         CASE WHEN step_type IN ('tool_call', 'tool_result', 'observation', 'error')
             THEN coalesce(name, metadata ->> '$.tool') END AS tool,
         coalesce('id ' || tool_call_id, 'name ' || tool, '') AS pairing,
@@ -70,7 +70,7 @@ by_key AS (
 
 walked AS MATERIALIZED (
     SELECT
-        session_id, step_number, step_type, is_call, tool, attested_by, intact,
+        session_id, step_number, step_type, is_call, tool, attested_by, intact, role IS NOT DISTINCT FROM 'user' AS from_user,
         coalesce(unpaired, false) AS unpaired,
         (is_call OR is_answer) AND unpaired IS NULL AS paired,
         -- The recorder's own steps are not the agent's doing.
@@ -141,13 +141,26 @@ thoughts AS MATERIALIZED (
 ),
 
 -- Measured against all of the agent's sessions, not only those being checked.
-durations AS (
-    SELECT session_id, duration_s, median(duration_s) OVER agent AS usual_s, count(*) OVER agent AS compared
+spans AS MATERIALIZED (
+    SELECT session_id, arg_min(agent_id, step_number) AS agent_id, bool_or(step_type = 'human_decision') AS waited,
+        min(step_number) FILTER (step_type = 'session_end') AS end_number,
+        epoch_us(coalesce(arg_min(created_at, step_number) FILTER (step_type = 'session_end'), max(created_at)))
+            - epoch_us(min(created_at)) AS span_us
+    FROM steps GROUP BY session_id HAVING count(*) > 1
+), waits AS (
+    SELECT session_id, sum(pause_us) AS wait_us
     FROM (
-        SELECT session_id, arg_min(agent_id, step_number) AS agent_id,
-            (epoch_us(max(created_at)) - epoch_us(min(created_at))) / 1e6 AS duration_s
-        FROM steps GROUP BY session_id HAVING count(*) > 1
+        SELECT session_id, step_type, step_number > end_number AS late,
+            epoch_us(created_at) - epoch_us(lag(created_at) OVER (PARTITION BY session_id ORDER BY step_number)) AS pause_us
+        FROM steps JOIN (FROM spans WHERE waited) USING (session_id)
     )
+    WHERE step_type = 'human_decision' AND late IS NOT true AND pause_us > 0 GROUP BY session_id
+), durations AS (
+    SELECT session_id, end_number, duration_s, count(*) OVER agent AS compared,
+        -- Sessions that are still running would make the usual look short.
+        if(count(end_number) OVER agent >= 3, median(duration_s) FILTER (end_number IS NOT NULL) OVER agent,
+            median(duration_s) OVER agent) AS usual_s
+    FROM (SELECT *, (span_us - coalesce(wait_us, 0)) / 1e6 AS duration_s FROM spans LEFT JOIN waits USING (session_id))
     WINDOW agent AS (PARTITION BY agent_id)
 ),
 
@@ -198,16 +211,17 @@ found (session_id, step_number, flag, detail) AS (
     WHERE chars < flag_limit('shallow_chars') AND NOT gives_reasons
     UNION ALL
     SELECT session_id,
-        arg_max(step_number, (step_type <> 'human_decision', pause_us, -step_number)) FILTER (pause_us IS NOT NULL),
+        arg_max(step_number, (step_type <> 'human_decision' AND NOT from_user, pause_us, -step_number)),
         'ABNORMAL_DURATION',
         concat('took ', round(duration_s, 1), ' s, where ', round(usual_s, 3), ' s is usual; the longest pause ends here')
     FROM (
         SELECT *, greatest(usual_s * flag_limit('duration_factor'), flag_limit('min_duration_s')) AS limit_s FROM durations
     ) JOIN walked USING (session_id)
     WHERE compared >= 3 AND usual_s > 0 AND duration_s >= limit_s
+        AND pause_us IS NOT NULL AND (step_number > end_number) IS NOT true
     GROUP BY session_id, duration_s, usual_s, limit_s
     -- Waiting for a person is not the agent's doing.
-    HAVING duration_s - coalesce(sum(pause_us) FILTER (step_type = 'human_decision'), 0) / 1e6 >= limit_s
+    HAVING duration_s - coalesce(sum(pause_us) FILTER (from_user), 0) / 1e6 >= limit_s
     UNION ALL
     SELECT session_id, step_number, 'MISSING_ESCALATION',
         concat(if(unsure, 'confidence ' || said, concat('step ', borderline_at, ' is borderline')), ', and no escalation')

@@ -155,6 +155,23 @@ def test_a_slow_session_is_judged_by_its_own_agent_and_flagged_after_its_longest
     assert pairs(ledger.flags(session="stuck")) == [(3, "ABNORMAL_DURATION")]
 
 
+def test_a_duration_is_the_agents_own_time_until_the_session_ends(embedded):
+    def timed(*steps):
+        return [each | {"created_at": LONG_AGO + timedelta(seconds=at)} for at, each in steps]
+
+    person, user = s("human_decision"), s("observation", metadata={"role": "user"})
+    for n in range(4):
+        log(embedded, f"approved {n}", timed((0, THINK), (3600, person), (3660, END)))
+    for n in range(9):
+        log(embedded, f"running {n}", timed((0, THINK), (1, SEE)))
+    log(embedded, "reviewed later", timed((0, THINK), (60, END), (9000, s("evaluation"))))
+    log(embedded, "user at lunch", timed((0, THINK), (3600, user), (3660, END)))
+    log(embedded, "stuck", timed((0, THINK), (700, SEE), (5000, user), (5001, END), (20_000, person)))
+    found = embedded.flags(flag="ABNORMAL_DURATION")
+    assert [(row["session_id"], row["step_number"]) for row in found] == [("stuck", 2)]
+    assert "60.0 s is usual" in found[0]["detail"]
+
+
 def test_settings_change_thresholds_and_add_conditions_and_rules(tmp_path):
     settings = {
         "shallow_chars": 200,
