@@ -51,7 +51,7 @@ def closed_address():
 
 def delete_topic(log, topic):
     admin = log.admin
-    admin.delete_topics([topic])[topic].result()
+    admin.delete_topics([topic])[topic].result(60)
     until(lambda: topic not in admin.list_topics(timeout=30).topics, f"{topic} to go")
 
 

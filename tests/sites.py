@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import uuid
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 
 from stepseal import Ledger, StepsealError
@@ -75,14 +76,14 @@ class Site(ExitStack):
         for thread in self._threads:
             thread.stopping.set()
         while self._threads:
-            self._threads.pop().join()
+            thread = self._threads.pop()
+            thread.join(120)
+            assert not thread.is_alive(), f"{thread.name} did not stop"
 
     def delete_topics(self):
-        cluster = self.log.cluster
-        for future in self.log.admin.delete_topics(
-            [cluster.steps_topic, cluster.entries_topic], request_timeout=2
-        ).values():
-            future.exception()  # A test may have stopped its broker.
+        cluster, admin = self.log.cluster, self.log.admin
+        futures = admin.delete_topics([cluster.steps_topic, cluster.entries_topic], request_timeout=2)
+        wait(futures.values(), 3)  # Errors don't matter: a test may have stopped its broker.
 
     @staticmethod
     def _close(ledger):

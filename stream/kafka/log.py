@@ -151,9 +151,9 @@ class KafkaLog:
 
         def request(admin: AdminClient, wait_s: float) -> Any:
             if next(attempts):  # A topic that doesn't exist only looks as if it had no leader.
-                admin.describe_topics(TopicCollection([topic]), request_timeout=wait_s)[topic].result()
+                _results(admin.describe_topics(TopicCollection([topic]), request_timeout=wait_s), wait_s)
             futures = admin.list_offsets(asked, isolation_level=level, request_timeout=wait_s)
-            found = [each.offset for each in _results(futures).values()]
+            found = [each.offset for each in _results(futures, wait_s).values()]
             if min(found) < 0 and spec in (OffsetSpec.earliest(), OffsetSpec.latest()):
                 raise self.cluster.unavailable(f"a partition of {topic} has no leader")
             return futures
@@ -174,8 +174,8 @@ class KafkaLog:
             try:
                 with self.cluster.errors():
                     try:
-                        futures = request(admin, min(max(deadline - time.monotonic(), 0.1), _ATTEMPT_S))
-                        answer = _results(futures)
+                        wait_s = min(max(deadline - time.monotonic(), 0.1), _ATTEMPT_S)
+                        answer = _results(request(admin, wait_s), wait_s)
                     except KafkaException:
                         admin.poll(0)  # Delivers the cause to the error callback.
                         raise
@@ -202,9 +202,9 @@ class KafkaLog:
 
     def _close_idle(self) -> None:
         with self._lock:
-            for consumers in self._idle.values():
-                while consumers:
-                    consumers.pop().close()
+            idle, self._idle = self._idle, {True: [], False: []}
+        for consumer in itertools.chain(*idle.values()):  # Outside the lock, because closing can block.
+            consumer.close()
 
     def group_metadata(self) -> Any:
         """Of the workers' group, but of no member: Faust does the joining, and the producer the fencing."""
@@ -258,8 +258,9 @@ class KafkaLog:
         return clients
 
 
-def _results(futures: Any) -> Any:
-    if not isinstance(futures, dict):
-        return futures.result()
-    wait(futures.values())  # The client must not be dropped with requests in flight.
-    return {key: future.result() for key, future in futures.items()}
+def _results(futures: Any, wait_s: float) -> Any:
+    several = isinstance(futures, dict)
+    # The client's own timeout is not to be relied on while leaders change.
+    if wait(futures.values() if several else [futures], wait_s + 1).not_done:
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+    return {key: future.result() for key, future in futures.items()} if several else futures.result()

@@ -149,7 +149,10 @@ def _create_topics(log: KafkaLog, partitions: int | None, replicas: int | None) 
     topics = [NewTopic(name, partitions, replicas, config=config | in_sync) for name, config in configs.items()]
     admin = log.admin
     for name, future in admin.create_topics(topics, request_timeout=cluster.timeout_s).items():
-        error = future.exception()
+        try:
+            error = future.exception(cluster.timeout_s + 1)
+        except TimeoutError:
+            raise cluster.unavailable(f"timed out creating {name}") from None
         if error and error.args[0].code() == KafkaError.INVALID_REPLICATION_FACTOR:
             raise ConfigurationError(f"{error.args[0].str()} Lower --replicas.")
         if error and error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:

@@ -17,11 +17,13 @@ from stepseal.stream.kafka.cluster import Cluster
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.partition import PartitionThread
 from stepseal.stream.kafka.security import sasl_mechanism, tls_context
+from stepseal.stream.kafka.watchdog import Watchdog
 from stepseal.stream.keys import KeyFolder
 
 logger = logging.getLogger(__name__)
 
 _STOP_TIMEOUT_S = 10
+_STUCK_S = 10
 
 
 class _WholeFetches:
@@ -50,6 +52,7 @@ class Worker:
         self.joined = False
         self._keys = keys
         self._state = state
+        self._watchdog = Watchdog(cluster.timeout_s + _STUCK_S)
         self._error: BaseException | None = None
         self._stop = asyncio.Event()
 
@@ -72,7 +75,9 @@ class Worker:
         app.finalize()
 
         watcher = asyncio.create_task(self._run_faust(app))
+        watchdog = asyncio.create_task(self._watch_threads())
         await self._stop.wait()
+        watchdog.cancel()
         await asyncio.to_thread(self._stop_threads, set(self.threads))
         with suppress(Exception):  # Leaving the group politely only speeds up the next rebalance.
             await asyncio.wait_for(app.stop(), _STOP_TIMEOUT_S)
@@ -109,10 +114,28 @@ class Worker:
                 self._fail(error)
         if not self._stop.is_set() and not self._error:
             for partition in owned - self.threads.keys():
-                self.threads[partition] = PartitionThread(partition, self.log, self._keys, self._state, self._fail)
-                self.threads[partition].start()
+                self._start_thread(partition)
         self.joined = True
         logger.info("assigned partitions: %s", sorted(owned))
+
+    def _start_thread(self, partition: int, replaced: PartitionThread | None = None) -> None:
+        thread = PartitionThread(partition, self.log, self._keys, self._state, self._fail)
+        if replaced:  # Counters must not fall.
+            thread.outcomes, thread.recoveries = replaced.outcomes.copy(), replaced.recoveries + 1
+        self.threads[partition] = thread
+        thread.start()
+
+    async def _watch_threads(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._replace_stuck_threads()
+
+    def _replace_stuck_threads(self) -> None:
+        """A blocked call can't be interrupted. The new thread fences the old one, which then only ends."""
+        for old, where in self._watchdog.look(self.threads.values()).items():
+            logger.warning("partition %d is stuck, and gets a new thread. It was at:\n%s", old.partition, where)
+            old.stopping.set()
+            self._start_thread(old.partition, old)
 
     def _fail(self, error: BaseException) -> None:
         self._error = self._error or error

@@ -1,0 +1,59 @@
+"""Client calls that outlast their timeouts."""
+
+import threading
+
+import pytest
+from confluent_kafka import TopicCollection
+
+from stepseal import LogUnavailable
+from stepseal.stream.kafka import transport
+from stepseal.stream.kafka.cluster import Cluster
+from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.kafka.watchdog import Watchdog
+from stepseal.stream.kafka.worker import Worker
+from tests.brokers import closed_address
+from tests.sites import Site, step
+from tests.waiting import until
+
+
+def test_an_admin_request_that_ignores_its_timeout_is_given_up():
+    with closed_address() as address:
+        log = KafkaLog(Cluster(address, "x", {}, 0.1))
+        with pytest.raises(LogUnavailable):
+            log.ask(lambda admin, _: admin.describe_topics(TopicCollection(["x"]), request_timeout=3000))
+        log.close()
+
+
+@pytest.mark.kafka
+@pytest.mark.parametrize("call", ["runs", "entry_value"], ids=["recovering", "committing"])
+def test_a_stuck_thread_is_replaced_and_adds_nothing_when_it_wakes(broker, tmp_path, monkeypatch, call):
+    blocked, released, real = threading.Event(), threading.Event(), getattr(transport, call)
+
+    def block_once(*arguments):
+        result = real(*arguments)
+        if not blocked.is_set():
+            blocked.set()
+            released.wait()
+        return result
+
+    with Site.on_kafka(broker, tmp_path, 1) as site:
+        ledger = site.open()
+        worker = Worker(site.log.cluster, ledger._backend.keys, site.settings["state"])
+        site.callback(worker._stop_threads, {0})
+        site.callback(released.set)
+        monkeypatch.setattr(transport, call, block_once)
+        worker._watchdog = Watchdog(3)
+        receipt = ledger.log_step(**step(content="a"))
+        worker._start_thread(0)
+        stuck = worker.threads[0]
+        assert blocked.wait(120)
+
+        until(lambda: worker._replace_stuck_threads() or worker.threads[0] is not stuck)
+        assert receipt.wait() == "sealed"
+        released.set()
+        until(lambda: not stuck.is_alive())
+        assert ledger.log_step(**step(content="b")).wait() == "sealed"
+        assert [each.content for each in ledger.replay_session("s").steps] == ["a", "b"]
+        assert ledger.verify().ok
+        assert worker.threads[0].recoveries >= 1
+        assert worker._error is None
