@@ -14,6 +14,7 @@ from stepseal.core.errors import InvalidInput, ProjectionAltered
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 
 _EXPLAIN = re.compile(r"\s*explain\s+(?:analy[sz]e\s+)?", re.IGNORECASE)
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def confine(db: duckdb.DuckDBPyConnection, folder: Path) -> None:
@@ -25,6 +26,8 @@ def confine(db: duckdb.DuckDBPyConnection, folder: Path) -> None:
 
 def select(db: duckdb.DuckDBPyConnection, sql: str, parameters: Parameters = None) -> duckdb.DuckDBPyConnection:
     """Start a query that can change nothing. Fetch from the result inside `sql_errors`."""
+    if _SURROGATE.search(sql):
+        raise InvalidInput("the query is not UTF-8 text")
     with sql_errors():
         explained = _EXPLAIN.match(sql)  # EXPLAIN ANALYZE runs its statement, so that is what's judged.
         statements = db.extract_statements(sql[explained.end() :] if explained else sql)
@@ -56,6 +59,8 @@ def sql_errors() -> Iterator[None]:
         yield
     except duckdb.PermissionException:
         raise InvalidInput("a query can read the ledger's views, and no other file") from None
+    except OverflowError:
+        raise InvalidInput("a value in the result is too large for Python; cast it to text") from None
     except duckdb.Error as error:
         if re.search(r"/p\d+/\d+-\d+-[0-9a-f]{8}\.parquet", str(error).partition("\n")[0]):
             raise ProjectionAltered(str(error).partition("\n")[0]) from None

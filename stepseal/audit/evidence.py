@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from stepseal.access.decisions import human_decisions
-from stepseal.audit.findings import Problem
+from stepseal.audit.findings import Problem, trusted_key
 from stepseal.core import merkle
 from stepseal.core.checkpoint import Checkpoint
 from stepseal.core.control import Keyring, changes_keyring
@@ -132,7 +132,7 @@ def _claims(session_id: str, length: int, head: str, checkpoint: Checkpoint) -> 
 
 def verify_evidence(evidence: bytes | str | dict[str, Any], key: str | None = None) -> EvidenceCheck:
     """Check evidence against the ledger's key, as `stepseal key` prints it. Needs no ledger or network."""
-    trusted = None if key is None else Verifier.parse(key)
+    trusted = trusted_key(key)
     result = EvidenceCheck(key_from_evidence=trusted is None)
     try:
         file = _parse(evidence)

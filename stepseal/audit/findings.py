@@ -4,6 +4,9 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from stepseal.core.control import ROLES
+from stepseal.core.errors import InvalidInput
+from stepseal.core.note import Verifier
 from stepseal.core.values import jsonable
 
 MAX_PROBLEMS = 100
@@ -111,3 +114,13 @@ class Verification:
         }
         stored = {name: value for name, value in asdict(self).items() if name != "projection_notes"}
         return dict(jsonable(derived | stored))
+
+
+def trusted_key(text: str | None) -> Verifier | None:
+    """The auditor's key. One of another role is a slip, which must not be reported as a fault of the ledger."""
+    if text is None:
+        return None
+    key = Verifier.parse(text)
+    if (role := key.name.rpartition("/")[2]) in ROLES:
+        raise InvalidInput(f"that is the {role} key; give the one that `stepseal key` prints with no option")
+    return key

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from stepseal.audit.findings import Problem, Verification
+from stepseal.audit.findings import Problem, Verification, trusted_key
 from stepseal.audit.log_check import Kept, LogCheck
 from stepseal.audit.projection_check import check_projection
 from stepseal.core.checkpoint import Checkpoint, origin, split_checkpoints
 from stepseal.core.control import Keyring
 from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput, ProjectionAltered
-from stepseal.core.note import Verifier
 from stepseal.projections import catalog
 from stepseal.projections.manifest import Snapshot
 from stepseal.stream.embedded import EmbeddedLog
@@ -29,7 +28,7 @@ def verify(
     progress: Callable[[int], None] | None,
 ) -> Verification:
     """Streams: memory does not grow with the ledger, and the temporary folder takes 64 bytes an entry."""
-    trusted = None if key is None else Verifier.parse(key)
+    trusted = trusted_key(key)
     notes = [] if checkpoints is None else split_checkpoints(checkpoints)
     result = Verification(key_from_ledger=trusted is None)
     try:

@@ -1,7 +1,8 @@
 """`stepseal replay` and `stepseal sql`."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,6 +11,9 @@ from stepseal.cli import shell
 from stepseal.cli.filtering import Filters, filtered
 from stepseal.cli.simulating import simulate
 from stepseal.cli.timeline import print_replay, print_step
+from stepseal.core.text import as_line
+
+_MIN_COLUMN_WIDTH = 12
 
 
 def register(app: typer.Typer) -> None:
@@ -68,4 +72,17 @@ def sql(
 ) -> None:
     """Query the views: steps, sessions, tool_calls, rejected, flags."""
     with shell.open_ledger(ledger) as opened:
-        shell.print_rows(opened.query(shell.read_file(Path("-")) if query == "-" else query), as_json)
+        rows = opened.query(shell.read_file(Path("-")) if query == "-" else query)
+    if rows and not as_json and len(rows[0]) * _MIN_COLUMN_WIDTH > shell.console().width:
+        _print_records(rows)
+    else:
+        shell.print_rows(rows, as_json)
+
+
+def _print_records(rows: list[dict[str, Any]]) -> None:
+    """A line for each column, as a table of so many would fold each value to a few letters."""
+    labels = {name: as_line(name) for name in rows[0]}
+    width = max(map(len, labels.values()))
+    for row in rows:
+        lines = (f"{labels[name]:{width}}  {shell.cell(value)}".rstrip() for name, value in row.items())
+        sys.stdout.write("\n".join(lines) + "\n\n")

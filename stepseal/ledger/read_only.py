@@ -29,8 +29,10 @@ class ReadOnlyLog(EmbeddedLog):
         try:
             with super()._connection() as db:
                 yield db
-        finally:
+        except Exception:
             self._check_unchanged(before)
+            raise
+        self._check_unchanged(before)
 
     def _version(self) -> int | None:
         """None while there is a write-ahead log, when SQLite's own locks keep a read consistent."""

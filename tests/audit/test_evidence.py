@@ -133,4 +133,5 @@ def test_a_report_does_not_pass_off_an_earlier_decision_as_the_last(embedded):
         return report_html(report_from_evidence(verify_evidence(embedded.evidence("s", withhold=withhold))))
 
     assert "may have decided otherwise" in page(2) and "may have decided otherwise" not in page(1)
+    assert page(2).count(">received 20") == 1
     assert "none among the steps shown" in page(1, 2) and "none recorded" not in page(1, 2)

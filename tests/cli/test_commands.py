@@ -100,6 +100,16 @@ def test_agents_text_cannot_drive_the_terminal(cli, embedded, folder):
         assert not set(out) & set("\x1b\x9b\x07\u202e")
 
 
+def test_a_row_too_wide_for_a_table_is_printed_with_its_values_whole(cli, embedded, folder):
+    lines = [line.split() for line in cli("sql", "FROM steps", at=folder).out.splitlines()]
+    assert all(["hash", each.hash] in lines for each in embedded.replay_session("s").steps)
+
+
+def test_the_checkpoint_key_given_as_the_key_is_a_slip_not_a_fault(cli, folder):
+    result = cli("verify", "--key", cli("key", "--checkpoints", at=folder).out.strip(), at=folder)
+    assert result.code == 2 and "that is the checkpoint key" in result.err
+
+
 def test_sql_prints_exact_json(cli, folder):
     rows = cli(
         "sql",
@@ -118,6 +128,8 @@ def test_sql_prints_exact_json(cli, folder):
         (["verify", "--ledger", "kafka:/typo"], 2, "kafka://host:port/name"),
         (["sql", "DROP TABLE steps"], 2, "append-only"),
         (["sql", "SELECT nothing FROM steps"], 2, "nothing"),
+        (["sql", "SELECT '\udcff'"], 2, "not UTF-8"),
+        (["sql", "SELECT INTERVAL 100000000 YEAR"], 2, "cast it to text"),
         (["verify", "--key", "junk"], 2, "not a verifier key"),
         (["verify", "--key", "missing.key"], 2, "can't read missing.key"),
         (["verify", "--checkpoint", "missing"], 2, "can't read missing"),
