@@ -95,3 +95,7 @@ class Cluster:
             yield
         except KafkaException as error:
             raise self.explain(error.args[0]) from error
+        except SystemError as error:  # The client runs a delivery callback with a fatal error already raised.
+            if not isinstance(error.__cause__, KafkaException):
+                raise
+            raise self.explain(error.__cause__.args[0]) from error

@@ -1,6 +1,7 @@
-"""Client calls that outlast their timeouts."""
+"""Client calls that outlast their timeouts, or fail in odd ways."""
 
 import threading
+from contextlib import closing
 
 import pytest
 from confluent_kafka import TopicCollection
@@ -57,3 +58,11 @@ def test_a_stuck_thread_is_replaced_and_adds_nothing_when_it_wakes(broker, tmp_p
         assert ledger.verify().ok
         assert worker.threads[0].recoveries >= 1
         assert worker._error is None
+
+
+@pytest.mark.kafka
+def test_being_fenced_while_fencing_is_an_error_to_recover_from(kafka_site, monkeypatch):
+    real = transport.transactional_producer
+    monkeypatch.setattr(transport, "transactional_producer", lambda *given: [real(*given), real(*given)][0])
+    with closing(transport.KafkaTransport(kafka_site.log, 0)) as loser, pytest.raises(LogUnavailable, match="fenced"):
+        loser.fence()
