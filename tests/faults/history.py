@@ -39,7 +39,7 @@ def check(log, history, projection=None):
         problems += _check_checkpoints(history.notes)
         # As kept checkpoints, each note must also be a prefix of the final log.
         kept = "\n".join(history.notes) or None
-        verdict = verify(log, lambda _: projection or Path(scratch), None, kept, None)
+        verdict = verify(log, lambda _: projection or Path(scratch), lambda _: None, None, kept, None)
         problems += [f"does not verify: {problem}" for problem in verdict.problems]
         if projection and verdict.intact:
             problems += _check_projection(log, projection, Path(scratch))
