@@ -3,6 +3,7 @@
 import signal
 import socket
 from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
 
@@ -55,6 +56,8 @@ def serve(
         with _listen(host, port) as listener, suppress(KeyboardInterrupt):
             shown = f"[{host}]" if ":" in host else host
             shell.say(f"Serving on http{'s' if tls_cert else ''}://{shown}:{listener.getsockname()[1]}", stderr=True)
+            if not tls_cert and not ip_address(listener.getsockname()[0]).is_loopback:
+                shell.say("Tokens will travel unencrypted: use --tls-cert or a TLS proxy.", "yellow", stderr=True)
             if not opened.api_keys() and not opened._gate.issuer:
                 shell.say("Nobody can use it yet. Run: stepseal keys create NAME --role admin", "yellow", stderr=True)
             # Uvicorn raises the signal again once it has stopped, and the ledger must still be closed.

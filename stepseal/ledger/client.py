@@ -37,6 +37,8 @@ class Client:
             raise ConfigurationError(f"the server's address is not valid: {error}") from None
         if self._url.userinfo or not self._url.host:
             raise ConfigurationError("a server's address is https://host:port; the token goes in STEPSEAL_TOKEN")
+        if self._url.path.rstrip("/").endswith("/v1"):
+            raise ConfigurationError("give the server's address without /v1")
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         if settings.purpose:
             self._headers["Stepseal-Purpose"] = quote(jsonable(settings.purpose))
@@ -65,6 +67,8 @@ class Client:
                 why, again = str(error) or type(error).__name__, repeatable or isinstance(error, httpx.ConnectError)
                 if "CERTIFICATE_VERIFY_FAILED" in why:
                     raise ConfigurationError(f"{self._url} is not trusted; see SSL_CERT_FILE: {why}") from None
+                if "WRONG_VERSION_NUMBER" in why:
+                    raise ConfigurationError(f"{self._url} doesn't speak TLS; is its address http://?") from None
             else:
                 if response.is_success:
                     return response
@@ -124,7 +128,11 @@ class Client:
         if (pid := os.getpid()) not in self._by_process:
             # The server may itself wait that long for the log, and its error says more than ours.
             timeout = httpx.Timeout(self._timeout_s + 10, connect=self._timeout_s)
-            self._by_process.setdefault(pid, httpx.Client(base_url=self._url, headers=self._headers, timeout=timeout))
+            try:
+                http = httpx.Client(base_url=self._url, headers=self._headers, timeout=timeout)
+            except OSError as error:
+                raise ConfigurationError(f"can't read the certificates in SSL_CERT_FILE: {error}") from None
+            self._by_process.setdefault(pid, http)
         return self._by_process[pid]
 
 

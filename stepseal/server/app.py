@@ -54,6 +54,7 @@ def create_app(
         app.add_exception_handler(kind, error_response)
     app.state.ledger, app.state.rate_limit = ledger, RateLimit(requests_per_s)
 
+    @app.head("/health", include_in_schema=False)  # As many uptime monitors ask.
     @app.get("/health", tags=["Operate"])
     async def health() -> dict[str, str]:
         """Says that the server is up, and nothing of the log. The one route that needs no token."""

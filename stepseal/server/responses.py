@@ -38,14 +38,16 @@ def respond(value: Any, status: int = 200, headers: dict[str, str] | None = None
     return Response(body, status, HEADERS | (headers or {}), "application/json")
 
 
-def error_response(_request: Request, error: Exception) -> Response:
+def error_response(request: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
     if isinstance(error, RequestValidationError):
         status, code = 400, "invalid_input"
-        message = "; ".join(f"{'.'.join(map(str, each['loc'])):.80}: {each['msg']}" for each in error.errors()[:5])
+        message = "; ".join(map(_problem, error.errors()[:5]))
     elif isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, dict(error.headers or {})
         code = "not_found" if status == 404 else "invalid_input"
+        if status in (404, 405):
+            message = f"there is no route {request.method} {request.scope['path']:.200}; /openapi.json lists them"
     else:
         assert isinstance(error, StepsealError)
         status, code, message = STATUS.get(error.code, 500), error.code, str(error)
@@ -53,6 +55,12 @@ def error_response(_request: Request, error: Exception) -> Response:
         if status >= 500 or code == "integrity":
             logger.error("%s", error)
     return respond({"code": code, "message": jsonable(message)}, status, headers)
+
+
+def _problem(found: dict[str, Any]) -> str:
+    if found["type"] == "json_invalid":
+        return f"the body is not JSON, from character {found['loc'][-1] + 1}"
+    return f"{'.'.join(map(str, found['loc'])):.80}: {found['msg']}"
 
 
 def error_headers(error: StepsealError) -> dict[str, str]:

@@ -32,6 +32,8 @@ async def publish_steps(
 ) -> Response:
     """One step or a list. Success means durable. If any step is invalid or lacks consent, none is written."""
     await run_in_threadpool(actor._request, "write", "ingest")
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise InvalidInput("send steps uncompressed, with no Content-Encoding")
     body = await read_body(request, MAX_BATCH_BYTES)
     return await run_in_threadpool(_publish, actor, body.removeprefix(BOM_UTF8).strip(b" \t\r\n"), wait)
 

@@ -2,8 +2,14 @@ import re
 import signal
 import socket
 import time
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 
 import httpx
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from stepseal import Ledger
 from tests.sites import Site, step
@@ -60,14 +66,28 @@ def test_approvals_are_listed_and_decided_only_with_a_token(cli, embedded, tmp_p
     assert embedded.decision(asked)["value"] == {"refund": 5}
 
 
-def test_serve_binds_loopback_commands_work_through_it_and_it_stops_cleanly(cli, tmp_path, monkeypatch):
+def self_signed(path):
+    """Writes a key, and its certificate for 127.0.0.1."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=test")
+    draft = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(days=1), now + timedelta(days=1))
+    draft = draft.add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False)
+    certificate = draft.sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
+    path.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) + certificate)
+    return str(path)
+
+
+def test_serve_binds_loopback_commands_work_through_it_over_tls_and_it_stops_cleanly(cli, tmp_path, monkeypatch):
     with Site.embedded(tmp_path) as site:
-        process = site.start("serve", "--port", "0")
-        while not (found := re.search(r"http://127\.0\.0\.1:\d+", process.output.read_text())):
+        pem = self_signed(tmp_path / "tls.pem")
+        process = site.start("serve", "--port", "0", "--tls-cert", pem)
+        while not (found := re.search(r"https://127\.0\.0\.1:\d+", process.output.read_text())):
             assert process.poll() is None, process.output.read_text()
             time.sleep(0.05)
-        assert httpx.get(f"{found[0]}/health", timeout=60).is_success
         monkeypatch.setenv("STEPSEAL_TOKEN", site.open().create_api_key("ann", "writer,auditor"))
+        assert "is not trusted" in cli("sessions", at=found[0]).err
+        monkeypatch.setenv("SSL_CERT_FILE", pem)
+        assert "Secure" in httpx.get(f"{found[0]}/login", timeout=60).headers["set-cookie"]
         assert cli("log", "hello", "--session", "s", "--agent", "a", at=found[0]).code == 0
         assert "hello" in cli("replay", "s", "-v", at=found[0]).out
         for command in (["sessions"], ["flags"], ["search", "hello"], ["analyze"], ["checkpoint"], ["evidence", "s"]):

@@ -136,6 +136,17 @@ def test_no_token_or_no_server_is_a_clear_error():
             remote.log_step(**step())
 
 
+def test_a_mistaken_address_or_certificate_file_is_named_at_once(server, monkeypatch, tmp_path):
+    with pytest.raises(ConfigurationError, match="without /v1"):
+        Ledger.open(f"{server.url}/v1/", token="t")
+    url = server.url.replace("http", "https")
+    with Ledger.open(url, token="t") as remote, pytest.raises(ConfigurationError, match="doesn't speak TLS"):
+        remote.key()
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
+    with Ledger.open(url, token="t") as remote, pytest.raises(ConfigurationError, match="can't read the certificates"):
+        remote.key()
+
+
 def test_a_client_over_the_rate_limit_waits_and_loses_nothing(embedded):
     with running(embedded, requests_per_s=4) as server, server.open("writer") as remote:
         threads = [threading.Thread(target=remote.log_step, kwargs=step(content=n)) for n in range(11)]

@@ -86,6 +86,15 @@ def test_millions_of_tiny_items_are_refused_without_being_held_in_memory(server)
         tracemalloc.stop()
 
 
+def test_a_request_in_the_wrong_form_is_told_what_is_wrong(server):
+    assert "uncompressed" in post(server, content=b"\x1f\x8b", headers={"Content-Encoding": "gzip"}).text
+    assert "not JSON, from character 1" in server.call("admin", "POST", "/v1/sql", content=b"select 1").text
+    for path, status in (("/v1/steps", 405), ("/v2/steps", 404)):
+        response = server.http.get(path)
+        assert response.status_code == status and f"no route GET {path};" in response.text
+    assert server.http.head("/health").status_code == 200
+
+
 def test_a_refusal_for_want_of_a_purpose_says_how_to_give_one(server):
     assert "Stepseal-Purpose" in post(server, json=step(subject_id="p")).json()["message"]
 
