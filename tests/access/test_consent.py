@@ -8,7 +8,6 @@ import pytest
 from stepseal import AccessDenied, ConsentRequired, InvalidInput, Ledger, NotFound, verify_evidence
 from stepseal.access.policy import Grant
 from stepseal.core.values import dumps
-from stepseal.ledger.actor_backend import MAX_WAITING_RECORDS
 from stepseal.ledger.gate import access_session
 from tests.sites import step
 
@@ -118,15 +117,16 @@ def test_the_records_of_reads_wait_to_be_projected_and_a_new_step_does_not(ledge
     assert len(ledger.as_actor("root", roles="admin").replay_session(access_session()).steps) == 4
 
 
-def test_only_so_many_records_wait_to_be_projected(embedded):
+def test_only_so_many_records_wait_to_be_projected(embedded, monkeypatch):
+    monkeypatch.setattr("stepseal.ledger.actor_backend.MAX_WAITING_RECORDS", 3)
     nurse = granted(embedded)
     audit_id = nurse.log_step(**step(subject_id="p")).audit_id
     nurse.replay(audit_id)
     (before,) = embedded._backend.projection.snapshots()
-    for _ in range(MAX_WAITING_RECORDS + 1):
+    for _ in range(4):
         nurse.replay(audit_id)
     (after,) = embedded._backend.projection.snapshots()
-    assert after.manifest.rows == before.manifest.rows + MAX_WAITING_RECORDS + 1
+    assert after.manifest.rows == before.manifest.rows + 4
 
 
 def test_listings_and_replay_agree_on_every_spelling_of_a_classification(embedded):

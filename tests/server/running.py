@@ -11,6 +11,8 @@ import uvicorn
 from stepseal import Ledger
 from stepseal.server.app import create_app
 
+PLAIN = {"timeout": 60, "trust_env": False, "verify": False}  # There is no TLS, and loading certificates is slow.
+
 
 class Server:
     def __init__(self, ledger, app, url, http):
@@ -47,7 +49,7 @@ def running(ledger, **options):
             while not server.started:
                 assert thread.is_alive(), "the server failed to start"
                 time.sleep(0.01)
-            with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+            with httpx.Client(base_url=url, **PLAIN) as http:
                 yield Server(ledger, app, url, http)
         finally:
             server.should_exit = True

@@ -11,7 +11,7 @@ import pytest
 from stepseal import Ledger, verify_evidence
 from stepseal.server import viewer
 from stepseal.server.viewer_login import LOGIN_S, LOGINS_PER_NAME, Logins
-from tests.server.running import running
+from tests.server.running import PLAIN, running
 from tests.sites import step
 
 LISTINGS = ("/", "/search?q=needle", "/flags", "/overview", "/approvals")
@@ -48,7 +48,7 @@ def visit(server):
     with ExitStack() as stack:
 
         def visit(name=None, *roles, purpose="", at=server):
-            visitor = stack.enter_context(Visitor(base_url=at.url, trust_env=False, timeout=60))
+            visitor = stack.enter_context(Visitor(base_url=at.url, **PLAIN))
             if name:
                 assert visitor.submit("/login", token=at.token(name, *roles), purpose=purpose).status_code == 303
             return visitor

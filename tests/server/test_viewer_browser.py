@@ -43,16 +43,26 @@ def server(browser, tmp_path_factory):
         yield server
 
 
-@pytest.fixture
-def stranger(browser, server):
-    problems = []
+@pytest.fixture(scope="module")
+def tab(browser, server):
+    """One for all the tests: opening a window costs more than most of them do."""
     with browser.new_context(base_url=server.url) as context:
         page = context.new_page()
+        page.problems = problems = []
         page.on("console", lambda said: "Content Security" in said.text and problems.append(said.text))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: request.url.startswith(server.url) or problems.append(request.url))
         yield page
-    assert problems == []
+
+
+@pytest.fixture
+def stranger(tab):
+    tab.problems.clear()
+    tab.context.clear_cookies()
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    tab.emulate_media(color_scheme="light")
+    yield tab
+    assert tab.problems == []
 
 
 def sign_in(page, server):
@@ -70,9 +80,10 @@ def page(stranger, server):
 
 
 def tab_to(page, target):
+    element = target.element_handle()
     for _ in range(60):
         page.keyboard.press("Tab")
-        if target.evaluate("element => element === document.activeElement"):
+        if element.evaluate("element => element === document.activeElement"):
             return
     pytest.fail(f"the keyboard does not reach {target}")
 
@@ -149,7 +160,7 @@ def test_in_10000_steps_a_search_hit_and_a_step_number_land_on_their_step(page, 
     page.get_by_label("Step number").fill("10000")
     page.keyboard.press("Enter")
     expect(page.locator("#step-10000")).to_be_in_viewport()
-    page.get_by_role("link", name="Previous").last.click()
+    page.locator("a[rel=prev]").last.click()
     expect(page.get_by_text("Page 49 of 50").first).to_be_visible()
 
 
