@@ -26,7 +26,7 @@ def measure(steps, folder):
             server.terminate()
     beside = {"beside": "log_steps", "beside_s": seconds["library"]}
     work = f"{len(steps):,} steps in batches of {BATCH_STEPS:,}"
-    return [{"work": f"POST /v1/steps, {work}", "ours_s": seconds["http"], **beside, "target": "at most 2x the time"}]
+    return [{"work": f"POST /v1/steps, {work}", "ours_s": seconds["http"], **beside, "target": "<= 2"}]
 
 
 def _time(steps, folder, url, token):
