@@ -106,8 +106,10 @@ def verify(evidence, root_key):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
     try:
         steps, complete = verify(json.loads(Path(sys.argv[1]).read_bytes()), sys.argv[2])
-    except (ValueError, LookupError, TypeError, InvalidSignature) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, InvalidSignature) as error:
         sys.exit(f"FAILED: {error!r}")
     print(f"{steps} steps intact; {'complete' if complete else 'completeness unproven'}")

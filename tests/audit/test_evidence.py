@@ -76,6 +76,7 @@ def with_step(evidence, **changes):
         (lambda e, _: with_step(e, proof=lambda proof: proof[::-1]), "step 3: it is not in the signed tree"),
         (lambda e, _: with_step(e, header=lambda text: text + " "), "step 3"),
         (lambda e, _: e | {"session_id": "x"}, "not a step of this session"),
+        (lambda e, _: e | {"checkpoint": None}, "not evidence"),
         (lambda e, _: e | {"keys": []}, "holds no keys"),
         (lambda e, _: e | {"statement": e["statement"].replace('"length":5', '"length":4')}, "not signed"),
         (lambda e, honest: e | {"statement": honest.ledger.evidence("x")["statement"]}, "another session"),
