@@ -87,8 +87,10 @@ class Postings:
             return marks.take(pc.if_else(pc.less(indexes, len(marks)), indexes, None))
 
     def by_step(self, values: pa.Array, steps: pa.Array) -> pa.Array:
-        """Each value at its step's row, and null elsewhere."""
-        return pc.scatter(values, steps, max_index=len(self.keys) - 1)
+        """Each value at its step's row, and zero elsewhere. `steps` ascend. A scatter takes twice as long."""
+        size = len(self.keys)
+        zeros = pa.Array.from_buffers(values.type, size, [None, pa.py_buffer(bytes(size * values.type.byte_width))])
+        return pc.replace_with_mask(zeros, pc.inverse_permutation(steps, max_index=size - 1).is_valid(), values)
 
     def session_id(self, step: int) -> str:
         with self._errors():
@@ -100,7 +102,8 @@ class Postings:
         word = word[:_MAX_WORD_CHARS]
         groups = range(bisect_left(self._lasts, word), bisect_right(self._firsts, word))
         rows = self._file.read_row_groups(groups, ["word", "step", column], use_threads=False)
-        rows = rows.select(["step", column]).filter(_is(rows["word"], word))
+        start, end = (find(rows["word"], word, key=lambda each: each.as_py()) for find in (bisect_left, bisect_right))
+        rows = rows.select(["step", column]).slice(start, end - start)
         if not len(rows):
             return _NO_MATCHES
         bounds = pc.min_max(rows["step"]).as_py()
@@ -114,11 +117,15 @@ class Postings:
             found[word] = self._word(word, "places")
             if not len(found[word]):
                 return _NO_MATCHES
-        steps = min(found.values(), key=len)["step"]
-        places = {word: self.by_step(rows["places"], rows["step"]).take(steps) for word, rows in found.items()}
+        rarest = min(found.values(), key=len)
+        steps = rarest["step"]
+        places = {
+            word: rows["places"] if rows is rarest else self.by_step(rows["places"], rows["step"]).take(steps)
+            for word, rows in found.items()
+        }
         # Each word's places are rotated back to where the phrase would start.
         starts = reduce(pc.bit_wise_and, (_rotated(places[word], at % 32) for at, word in enumerate(words)))
-        held = pc.not_equal(starts, 0)
+        held = starts.cast(pa.bool_())
         starts = starts.filter(held)
         times = reduce(pc.add, (_BITS_SET.take(pc.bit_wise_and(_rotated(starts, at), 255)) for at in (0, 8, 16, 24)))
         return pa.record_batch({"step": steps.filter(held), "times": times})
@@ -127,18 +134,13 @@ class Postings:
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, pa.ArrowException, LookupError, ValueError, AttributeError) as error:
+        except (OSError, pa.ArrowException, LookupError, ValueError, TypeError, AttributeError) as error:
             raise ProjectionAltered(f"the word index {self._path} can't be read ({error})") from None
 
 
 def _rotated(bits: pa.Array, by: int) -> pa.Array:
     right, left = (pa.scalar(each, pa.uint32()) for each in (by, -by % 32))
     return pc.bit_wise_or(pc.shift_right(bits, right), pc.shift_left(bits, left))
-
-
-def _is(column: pa.ChunkedArray, word: str) -> pa.ChunkedArray:
-    """Compares codes, not texts."""
-    return pa.chunked_array([pc.equal(each.dictionary, word).take(each.indices) for each in column.chunks], pa.bool_())
 
 
 @lru_cache(maxsize=256)

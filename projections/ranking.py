@@ -67,11 +67,10 @@ def _scores(
     if len(parts) == 1:
         return parts[0][:2]
     spread = [file.by_step(score, steps) for steps, score, _ in parts]
-    if needed := [each for each, (*_, required) in zip(spread, parts, strict=True) if required]:
-        steps = pc.indices_nonzero(reduce(pc.and_, map(pc.is_valid, needed)))
-    else:
-        steps = pc.indices_nonzero(reduce(pc.or_, map(pc.is_valid, spread)))
-    return steps, reduce(pc.add, (each.fill_null(0.0) for each in spread)).take(steps)
+    total = reduce(pc.add, spread)
+    needed = [each for each, (*_, required) in zip(spread, parts, strict=True) if required] or [total]
+    steps = pc.indices_nonzero(reduce(pc.min_element_wise, needed))
+    return steps, total.take(steps)
 
 
 def _best_first(files: Sequence[Postings], scored: Sequence[tuple[pa.Array, pa.Array]]) -> Iterator[Hit]:
