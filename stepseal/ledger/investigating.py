@@ -148,14 +148,19 @@ class Investigating(Auditing, Writing):
         looked_for = repr((sorted(filters.items()), backend.settings.flags, settle_s))
         state = backend.local_folder("watch") / f"{sha256(url.encode()).hexdigest()[:16]}.sqlite"
         with closing(Alerts(state)) as alerts:
+            first_round = True
             while not stop.is_set():
+                failures = []
                 try:
                     snapshots = backend.snapshots()
                     with self._filtered(filters, "steps sessions flags") as (db, chosen):
                         alerts.collect_findings(db, snapshots, chosen, settle_s, looked_for)
                     for name, sql in rules.items():
-                        with closing(self._connect(sql)) as db:
-                            alerts.collect_rule(db, snapshots, name, sql)
+                        try:
+                            with closing(self._connect(sql)) as db:
+                                alerts.collect_rule(db, snapshots, name, sql)
+                        except InvalidInput as error:  # An agent's data can break a rule; that silences no other.
+                            failures.append(str(error))
                 except LogUnavailable as error:
                     if once:
                         raise
@@ -167,8 +172,13 @@ class Investigating(Auditing, Writing):
                         break
                     if progress:
                         progress(count)
+                if failures and first_round:
+                    raise InvalidInput("\n".join(failures))
+                for failure in failures:
+                    logger.warning("%s; trying again", failure)
                 if once or stop.wait(interval_s):
                     return
+                first_round = False
 
     def rebuild(
         self, *, into: str | Path | None = None, as_of: datetime | str | None = None, progress: Progress = None

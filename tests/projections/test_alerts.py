@@ -124,7 +124,26 @@ def test_a_running_watch_sends_new_findings_and_admits_no_second_one(embedded, h
     assert [alert["session_id"] for alert in hook.alerts] == ["a", "b"]
 
 
-def test_bad_arguments_are_refused_before_anything_is_sent(embedded, hook):
+def test_a_rule_that_a_step_breaks_silences_nothing_else(embedded, hook, caplog):
+    rules, stop = {"large": "select session_id from steps where (metadata ->> 'amount')::INT > 5"}, threading.Event()
+
+    def after_a_message(_):
+        if len(hook.alerts) == 1:
+            embedded.log_step(**shallow("b", metadata={"amount": "many"}))
+        else:
+            stop.set()
+
+    embedded.log_step(**shallow("a"))
+    alerts = watch(embedded, hook, rules=rules, once=False, interval_s=0.01, stop=stop, progress=after_a_message)
+    assert [alert["session_id"] for alert in alerts] == ["a", "b"]
+    assert "the rule large" in caplog.text
+    embedded.log_step(**shallow("c"))
+    with pytest.raises(InvalidInput, match="the rule large"):
+        watch(embedded, hook, rules=rules)
+    assert [alert["session_id"] for alert in hook.alerts] == ["c"]
+
+
+def test_bad_arguments_are_refused(embedded, hook):
     for url, secret, rules, message in [
         ("hooks", SECRET, {}, "starts with https"),
         (hook.url, "short", {}, "STEPSEAL_WEBHOOK_SECRET"),
