@@ -63,7 +63,9 @@ class Issuer:
             named = (key for key in self._keys if key_id is None or key.get("kid") == key_id)
             return [key for key in named if key.get("use", "sig") == "sig" and key.get("alg", algorithm) == algorithm]
 
-        if not find() or time.monotonic() - self._fetched_at > _KEYS_FRESH_S:
+        age_s = time.monotonic() - self._fetched_at
+        # While a known key serves, a slow issuer holds up one request and not all.
+        if not find() or age_s > _KEYS_USABLE_S or (age_s > _KEYS_FRESH_S and not self._fetching.locked()):
             self._refresh()
         found = find()
         if time.monotonic() - self._fetched_at > _KEYS_USABLE_S or (self._failure and not found):

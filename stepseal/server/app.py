@@ -50,7 +50,7 @@ def create_app(
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    for kind in (StepsealError, RequestValidationError, HTTPException):
+    for kind in (StepsealError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     app.state.ledger, app.state.rate_limit = ledger, RateLimit(requests_per_s)
 

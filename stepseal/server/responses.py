@@ -48,8 +48,10 @@ def error_response(request: Request, error: Exception) -> Response:
         code = "not_found" if status == 404 else "invalid_input"
         if status in (404, 405):
             message = f"there is no route {request.method} {request.scope['path']:.200}; /openapi.json lists them"
+    elif not isinstance(error, StepsealError):  # Starlette raises it again, and uvicorn logs it.
+        status, code, message = 500, "internal", "the server failed unexpectedly; its log says why"
+        headers = {"Connection": "close"}  # Uvicorn closes it.
     else:
-        assert isinstance(error, StepsealError)
         status, code, message = STATUS.get(error.code, 500), error.code, str(error)
         headers = error_headers(error)
         if status >= 500 or code == "integrity":

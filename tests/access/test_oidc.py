@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import jwt
@@ -130,6 +131,13 @@ def test_known_keys_outlast_a_short_outage_but_not_a_long_one(issuer, trusting, 
     monkeypatch.setattr(oidc, "_KEYS_USABLE_S", 0)
     with pytest.raises(LogUnavailable, match="OIDC issuer"):
         trusting.authenticate(issuer.token())
+
+
+def test_a_known_key_does_not_wait_for_another_requests_fetch(issuer, trusting, monkeypatch):
+    trusting.authenticate(issuer.token())
+    monkeypatch.setattr(oidc, "_KEYS_FRESH_S", 0)
+    with ThreadPoolExecutor() as pool, trusting._gate.issuer._fetching:
+        assert pool.submit(trusting.authenticate, issuer.token()).result(60).name == "ann"
 
 
 def test_the_name_and_the_roles_may_come_from_other_claims(issuer):

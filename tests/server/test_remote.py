@@ -118,6 +118,14 @@ def test_errors_arrive_as_their_own_kinds(admin):
         admin.query("from range(10001)")
 
 
+def test_a_fault_in_the_server_is_logged_there_and_not_told_to_the_caller(server, admin, monkeypatch, caplog):
+    monkeypatch.setattr(server.ledger, "checkpoint", lambda: {}["private"])
+    with pytest.raises(LogUnavailable, match=r"^the server failed unexpectedly; its log says why$"):
+        admin.checkpoint()
+    assert admin.api_keys()
+    assert "KeyError: 'private'" in caplog.text
+
+
 def test_what_needs_the_log_says_so(admin):
     for call in (admin.verify, admin.rebuild, lambda: list(admin.entries()), lambda: admin.rotate_key("admin")):
         with pytest.raises(ConfigurationError, match="doesn't work through a server"):
