@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from stepseal.core.control import Keyring
 from stepseal.core.errors import ConfigurationError, LogUnavailable, ProjectionAltered
 from stepseal.ledger.controls import Controls
-from stepseal.ledger.read_only import ReadOnlyLog
 from stepseal.ledger.settings import Settings
 from stepseal.producers.receipt import EmbeddedPublisher, Publisher
 from stepseal.stream.embedded import EmbeddedLog
 from stepseal.stream.keys import KeyFolder
 from stepseal.stream.log import Log
+from stepseal.stream.read_only import ReadOnlyLog
 from stepseal.stream.sequencer import partition_of
 
 if TYPE_CHECKING:
