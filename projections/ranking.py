@@ -1,9 +1,10 @@
 """BM25 over the word index. A phrase counts as one term."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -22,10 +23,18 @@ class Hit(NamedTuple):
     score: float
 
 
+@cache
+def threads() -> ThreadPoolExecutor:
+    """Kept between searches: new threads would add a quarter to the cost of each."""
+    return ThreadPoolExecutor(pa.cpu_count(), "stepseal-search")
+
+
+os.register_at_fork(after_in_child=threads.cache_clear)
+
+
 def rank(files: Sequence[Postings], clauses: Sequence[Clause], scope: Mapping[int, pa.Array] | None) -> Iterator[Hit]:
     """The steps that may answer the query, best first. Those that `scope` does not mark count for nothing."""
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        matches = list(pool.map(lambda file: file.find(clauses), files))
+    matches = list(threads().map(lambda file: file.find(clauses), files))
     own_lengths = [file.lengths for file in files]
     if scope is not None:
         shown = [file.marked(scope) for file in files]
@@ -39,8 +48,7 @@ def rank(files: Sequence[Postings], clauses: Sequence[Clause], scope: Mapping[in
         return
     weights = [(_K1 + 1) * math.log(1 + (len(lengths) - count + 0.5) / (count + 0.5)) for count in holders]
     average_words = pc.sum(lengths).as_py() / len(lengths)
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        scored = list(pool.map(lambda file, own: _scores(file, own, clauses, weights, average_words), files, matches))
+    scored = list(threads().map(lambda file, own: _scores(file, own, clauses, weights, average_words), files, matches))
     yield from _best_first(files, scored)
 
 

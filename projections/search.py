@@ -1,7 +1,6 @@
 """Search by words: the index proposes steps, and each is then read from the projection and checked."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from stepseal.projections import segments, words
 from stepseal.projections.filters import Filters
 from stepseal.projections.manifest import Snapshot
 from stepseal.projections.postings import PARTITION_SHIFT
-from stepseal.projections.ranking import Hit
+from stepseal.projections.ranking import Hit, threads
 from stepseal.projections.unindexed import are_steps
 
 KEY = f"(partition::BIGINT << {PARTITION_SHIFT}) + entry_index"
@@ -58,9 +57,8 @@ def _read(snapshots: Sequence[Snapshot], hits: Sequence[Hit]) -> list[dict[str, 
             own = [hit for hit in hits if segment.start <= hit.key - first < segment.end]
             for number, hit in _groups_holding(snapshot.folder, segment, own) if own else ():
                 groups.setdefault((snapshot.folder, segment, number), []).append(hit.key - first)
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        reads = [pool.submit(_steps_at, *group, indexes) for group, indexes in groups.items()]
-        return [row for read in reads for row in read.result()]
+    reads = [threads().submit(_steps_at, *group, indexes) for group, indexes in groups.items()]
+    return [row for read in reads for row in read.result()]
 
 
 def _groups_holding(folder: Path, segment: segments.Segment, hits: Sequence[Hit]) -> list[tuple[int, Hit]]:
