@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from stepseal import Ledger, LogUnavailable
-from stepseal.ledger.read_only import ReadOnlyLog
+from stepseal.stream.read_only import ReadOnlyLog
 from stepseal.stream.keys import KeyFolder
 from tests.sites import step
 
