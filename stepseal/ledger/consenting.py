@@ -111,7 +111,7 @@ class Request:
                 elif purpose is None:
                     message = (
                         f"to {operation} the data of {whose}, state a purpose that a grant names "
-                        "(in the API, as the header Stepseal-Purpose)"
+                        "(in the API, as the header Stepseal-Purpose; for a command, as STEPSEAL_PURPOSE)"
                     )
                 else:
                     message = (
