@@ -56,9 +56,8 @@ def tab(browser, server):
 
 
 @pytest.fixture
-def stranger(tab):
+def watched(tab):
     tab.problems.clear()
-    tab.context.clear_cookies()
     tab.set_viewport_size({"width": 1280, "height": 720})
     tab.emulate_media(color_scheme="light")
     yield tab
@@ -73,10 +72,16 @@ def sign_in(page, server):
 
 
 @pytest.fixture
-def page(stranger, server):
-    stranger.goto("/search")
-    sign_in(stranger, server)
-    return stranger
+def stranger(watched):
+    watched.context.clear_cookies()
+    return watched
+
+
+@pytest.fixture
+def page(watched, server):
+    if "/login" in watched.goto("/search").url:
+        sign_in(watched, server)
+    return watched
 
 
 def tab_to(page, target):
