@@ -57,6 +57,10 @@ class Cluster:
 
     def config(self, tuning: Mapping[str, Any], required: Mapping[str, Any]) -> dict[str, Any]:
         """The user's settings replace our tuning, and never what the guarantees require."""
+        if "transactional.id" in required:
+            # Bootstrapping again leaves a dead coordinator cached, and the next commit waits on it for ever
+            # (librdkafka #5511). These producers are replaced after any error, so they don't need it.
+            tuning = {"metadata.recovery.strategy": "none", **tuning}
         return {
             "client.id": "stepseal",
             "reconnect.backoff.max.ms": 1000,

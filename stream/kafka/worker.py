@@ -6,12 +6,13 @@ import logging
 import signal
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import faust
 
+from stepseal.core.errors import StepsealError
 from stepseal.stream.kafka import topics
 from stepseal.stream.kafka.cluster import Cluster
 from stepseal.stream.kafka.log import KafkaLog
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _STOP_TIMEOUT_S = 10
 _STUCK_S = 10
+_PROBE_S = 2
 
 
 class _WholeFetches:
@@ -52,7 +54,7 @@ class Worker:
         self.joined = False
         self._keys = keys
         self._state = state
-        self._watchdog = Watchdog(cluster.timeout_s + _STUCK_S)
+        self._watchdog = Watchdog(cluster.timeout_s)
         self._error: BaseException | None = None
         self._stop = asyncio.Event()
 
@@ -126,9 +128,15 @@ class Worker:
         thread.start()
 
     async def _watch_threads(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            self._replace_stuck_threads()
+        with closing(KafkaLog(dataclasses.replace(self.log.cluster, timeout_s=_PROBE_S))) as probe:
+            while True:
+                await asyncio.sleep(1)
+                if self._watchdog.look(self.threads.values()):
+                    # In an outage the call mostly returns with the broker, and a new thread must rebuild its state.
+                    with suppress(StepsealError):
+                        await asyncio.to_thread(probe.describe, self.log.cluster.steps_topic)
+                        await asyncio.sleep(_STUCK_S)
+                        self._replace_stuck_threads()
 
     def _replace_stuck_threads(self) -> None:
         """A blocked call can't be interrupted. The new thread fences the old one, which then only ends."""

@@ -73,7 +73,7 @@ def test_every_client_gets_in_with_scram_and_tls_and_again_after_a_broker_restar
     file, port = tmp_path / "client.properties", free_port()
     file.write_text("".join(f"{name}={value}\n" for name, value in secured.client.items()))
     # Also the first `init` that this broker has seen, when it has no group coordinator yet.
-    with Site.on_kafka(secured.secure_address, tmp_path, 1, kafka_config=file, timeout_s=40) as site:
+    with Site.on_kafka(secured.secure_address, tmp_path, 1, kafka_config=file, timeout_s=60) as site:
         worker, ledger = site.start("worker", "--metrics-port", port), site.open()
         assert ledger.log_step(**step(content="before")).wait() == "sealed"
         assert ledger.status()["worker_running"]
@@ -88,6 +88,7 @@ def test_every_client_gets_in_with_scram_and_tls_and_again_after_a_broker_restar
         assert queued.wait() == "sealed"
         assert [each.content for each in ledger.replay_session("s").steps] == ["before", "during"]
         until(lambda: is_healthy(port))
+        assert "is stuck" not in worker.output.read_text()
         assert worker.poll() is None
 
 

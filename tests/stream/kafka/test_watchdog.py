@@ -1,5 +1,6 @@
 """Client calls that outlast their timeouts, or fail in odd ways."""
 
+import asyncio
 import threading
 from contextlib import closing
 
@@ -15,6 +16,13 @@ from stepseal.stream.kafka.worker import Worker
 from tests.brokers import closed_address
 from tests.sites import Site, step
 from tests.waiting import until
+
+
+async def watch_until(worker, condition):
+    watching = asyncio.create_task(worker._watch_threads())
+    while not condition():
+        assert not watching.done()
+        await asyncio.sleep(0.05)
 
 
 def test_an_admin_request_that_ignores_its_timeout_is_given_up():
@@ -43,13 +51,14 @@ def test_a_stuck_thread_is_replaced_and_adds_nothing_when_it_wakes(broker, tmp_p
         site.callback(worker._stop_threads, {0})
         site.callback(released.set)
         monkeypatch.setattr(transport, call, block_once)
-        worker._watchdog = Watchdog(3)
+        monkeypatch.setattr("stepseal.stream.kafka.worker._STUCK_S", 0)
+        worker._watchdog = Watchdog(1)
         receipt = ledger.log_step(**step(content="a"))
         worker._start_thread(0)
         stuck = worker.threads[0]
         assert blocked.wait(120)
 
-        until(lambda: worker._replace_stuck_threads() or worker.threads[0] is not stuck)
+        asyncio.run(watch_until(worker, lambda: worker.threads[0] is not stuck))
         assert receipt.wait() == "sealed"
         released.set()
         until(lambda: not stuck.is_alive())
