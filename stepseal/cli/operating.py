@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepseal import ConfigurationError, IntegrityError, Ledger
+from stepseal import ConfigurationError, IntegrityError, InvalidInput, Ledger
 from stepseal.cli import shell
 from stepseal.core.text import as_text
 
@@ -89,7 +89,9 @@ def project(
 ) -> None:
     """Keep the projection up to date, for stock DuckDB clients and for quick reads."""
     with shell.open_ledger(ledger) as opened:
-        projection = opened._backend.projection
+        projection, count = opened._backend.projection, opened._backend.log.keyring().partitions
+        if not all(0 <= each < count for each in partition or ()):
+            raise InvalidInput(f"the ledger's partitions are 0 to {count - 1}")
         shell.say(f"Open {projection.folder / 'catalog.duckdb'} read-only with any DuckDB client.")
         if once:
             with shell.progress("Entries projected") as advance:

@@ -37,10 +37,19 @@ def has_workers(log: KafkaLog) -> bool:
 def refusals(log: KafkaLog) -> list[str]:
     """Why a worker would not start on these topics."""
     try:
-        topics.check(log)
+        genesis = topics.check(log)
     except ConfigurationError as error:
         return [str(error)]
-    return []
+    steps, problems = log.cluster.steps_topic, []
+    replaced = str(log.describe(steps).topic_id) != genesis.steps_topic_id
+    for partition, low in enumerate(log.offsets(steps, range(genesis.partitions), OffsetSpec.earliest())):
+        if low or replaced:
+            sealed = log.sealed_offset(partition)  # Before the end is asked for, because both only grow.
+            (high,) = log.offsets(steps, [partition], OffsetSpec.latest())
+            if not low <= sealed <= high:
+                why = "steps expired before they were sealed" if low > sealed else f"{steps} was re-created"
+                problems.append(f"partition {partition}: {why}; stop the workers, and run `stepseal init --resume`")
+    return problems
 
 
 def _written_ms(log: KafkaLog, topic: str, partition: int, offset: int) -> int | None:

@@ -50,7 +50,7 @@ def test_a_faust_worker_seals_another_clients_steps_and_reports_on_them(kafka_si
     assert column(status, "steps_per_s") == pytest.approx(41 / 60, abs=0.02)
 
     worker = site.start("worker", "--metrics-port", worker_port)
-    projector = site.start("project", "--metrics-port", projector_port)
+    projector = site.start("project", "--no-index", "--metrics-port", projector_port)
     until(lambda: is_healthy(worker_port) and is_healthy(projector_port))
     until(lambda: total(projector_port, "stepseal_projector_entries_total") == 43)
     until(lambda: total(worker_port, "stepseal_worker_lag_steps") == 0)
@@ -63,6 +63,7 @@ def test_a_faust_worker_seals_another_clients_steps_and_reports_on_them(kafka_si
     assert total(projector_port, "stepseal_projector_lag_entries") == 0
     assert total(projector_port, "stepseal_worker_running") == 1
     assert get(worker_port, "/").status_code == 404
+    assert httpx.head(f"http://127.0.0.1:{worker_port}/health", trust_env=False, timeout=30).status_code == 200
     assert site.log.group_offsets() == site.log.input_ends()
     status = cli("status", "--json", at=site).json()
     assert (status["problems"], column(status, "waiting_steps"), column(status, "rejected")) == ([], 0, 1)
@@ -91,6 +92,12 @@ def test_status_of_an_embedded_ledger_counts_what_is_not_projected_yet(embedded,
     names = "entries", "rejected", "unprojected_entries", "steps_per_s"
     assert [column(status, name) for name in names] == [6, 3, 3, 0.08]
     assert "needs no worker" in cli("status", at=embedded._backend.folder).out
+
+
+def test_projecting_a_partition_that_does_not_exist_is_refused(embedded, cli):
+    result = cli("project", "--once", "--partition", 1, at=embedded._backend.folder)
+    assert result.code == 2
+    assert "partitions are 0 to 0" in result.err
 
 
 def test_status_of_an_unreachable_log_exits_3_with_the_cause(cli, monkeypatch):
