@@ -62,6 +62,8 @@ class LocalBroker:
     `properties` adds or overrides broker properties.
     """
 
+    java_options = "-XX:TieredStopAtLevel=1"  # Too short-lived to repay the optimising compiler.
+
     def __init__(self, dir, *, port=None, listeners=None, properties=None, node_id=1, controller_ports=None):
         self.dir = Path(dir)
         self.port = port or free_port()
@@ -94,8 +96,9 @@ class LocalBroker:
             raise RuntimeError(f"the broker at {self.address} is already running")
         self.dir.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, SCRIPT, *map(str, self._options)]
+        env = {"JAVA_TOOL_OPTIONS": self.java_options, **os.environ}
         with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
     def wait_until_ready(self):
         try:
@@ -151,7 +154,9 @@ def shared_broker(tmp_dir):
     elif missing := _missing_programs():
         _unavailable(f"no Kafka: set STEPSEAL_TEST_KAFKA, run Docker with testcontainers, or install {missing}")
     else:
-        with LocalBroker(tmp_dir) as broker:
+        broker = LocalBroker(tmp_dir)
+        broker.java_options = ""  # The benchmarks run on this one.
+        with broker:
             yield broker.address
 
 

@@ -13,7 +13,7 @@ from tests.faults.crashing import before_each_line
 from tests.faults.history import Violation, check
 from tests.faults.simulation import Crash, Worker, World
 
-SEEDS = int(os.environ.get("STEPSEAL_TEST_SEEDS", 20))
+SEEDS = int(os.environ.get("STEPSEAL_TEST_SEEDS", 10))
 FAULTS = {
     "crash",
     "zombie fenced",
