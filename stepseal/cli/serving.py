@@ -1,5 +1,6 @@
 """`stepseal serve`."""
 
+import gc
 import signal
 import socket
 from contextlib import suppress
@@ -62,6 +63,9 @@ def serve(
                 shell.say("Nobody can use it yet. Run: stepseal keys create NAME --role admin", "yellow", stderr=True)
             # Uvicorn raises the signal again once it has stopped, and the ledger must still be closed.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
+            # A batch is thousands of short-lived objects, and would set off collections that walk every module.
+            gc.freeze()
+            gc.set_threshold(50_000)
             uvicorn.Server(config).run([listener])
 
 
