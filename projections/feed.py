@@ -27,12 +27,6 @@ def entries(log: Log, snapshots: Sequence[Snapshot], after: str | None) -> Itera
     return _from(log, snapshots, ledger, marks)
 
 
-def end_position(snapshots: Sequence[Snapshot]) -> str:
-    """The position after everything in the snapshots."""
-    marks = [f"{each.manifest.position}.{each.manifest.size}.{each.manifest.size}" for each in snapshots]
-    return "_".join([snapshots[0].genesis.ledger[:8], *marks])
-
-
 def _from(log: Log, snapshots: Sequence[Snapshot], ledger: str, marks: list[str]) -> Iterator[RecordedEntry]:
     for partition, snapshot in enumerate(snapshots):
         position, size, wanted = map(int, marks[partition].split("."))
