@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -48,8 +49,15 @@ class Sealer:
     """
 
     def __init__(
-        self, partition: int, genesis: Keyring, transport: Transport, keys: KeyFolder, state_file: Path
+        self,
+        partition: int,
+        genesis: Keyring,
+        transport: Transport,
+        keys: KeyFolder,
+        state_file: Path,
+        computing: AbstractContextManager[object] | None = None,
     ) -> None:
+        self._computing = computing or nullcontext()  # Held while sealing a batch, never while waiting for the log.
         self._partition = partition
         self._genesis = genesis
         self._transport = transport
@@ -130,7 +138,8 @@ class Sealer:
             self._db = None
 
     def _commit(self, batch: Sequence[Input]) -> Sealed:
-        sealed = seal(self.tip, batch, self._state)
+        with self._computing:
+            sealed = seal(self.tip, batch, self._state)
         note = self._keys.sign_checkpoint(self.tip) if self.needs_signing else None
         runs = [Run([], note, next_offset=self.tip.next_offset), Run(sealed.entries, None)]
         position = self._transport.commit(runs, sealed.tip.next_offset)

@@ -153,7 +153,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise InvalidInput(_why_not_json(body, str(error))) from None
     if type(fields) is not dict:
         raise InvalidInput("not a JSON object")
-    if body.count(b"{") + body.count(b"[") > MAX_DEPTH:
+    if len(body) - len(body.replace(b"{", b"").replace(b"[", b"")) > MAX_DEPTH:  # Quicker than `count`.
         jsonable(fields)  # Refuses deep nesting, by the same rule as the SDK.
     return fields
 

@@ -29,6 +29,9 @@ _QUEUED_FETCHES = 4
 _COMMIT_INTERVAL_S = 0.05  # A transaction costs as much as a hundred steps, so let some gather.
 _CHECK_INTERVAL_S = 2.0
 
+# Hashing a long step gives up the GIL. Passing it between partitions that often costs a tenth of the CPU.
+_computing = threading.Lock()
+
 
 class PartitionThread(threading.Thread):
     """Commits block on the broker, so each partition has its own thread."""
@@ -74,7 +77,7 @@ class PartitionThread(threading.Thread):
             genesis = self._log.keyring()
             lock, state_file = self._claim_state(genesis.ledger)
             transport = KafkaTransport(self._log, self.partition)
-            sealer = Sealer(self.partition, genesis, transport, self._keys, state_file)
+            sealer = Sealer(self.partition, genesis, transport, self._keys, state_file, _computing)
             try:
                 with closing(transport), closing(sealer):
                     self._seal_until_stopped(sealer)
