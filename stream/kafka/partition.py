@@ -19,14 +19,15 @@ from stepseal.stream.kafka import topics
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.transport import KafkaTransport
 from stepseal.stream.keys import KeyFolder
-from stepseal.stream.log import MAX_BATCH_STEPS
+from stepseal.stream.log import MAX_BATCH_BYTES, MAX_BATCH_STEPS
 from stepseal.stream.sealer import Sealer
 from stepseal.stream.sequencer import Input, Sealed
 
 logger = logging.getLogger(__name__)
 
 _QUEUED_FETCHES = 4
-_COMMIT_INTERVAL_S = 0.05  # A transaction costs as much as a hundred steps, so let some gather.
+# A transaction costs as much as a hundred steps, so let some gather, and for longer when many are coming.
+_COMMIT_INTERVAL_S, _BUSY_COMMIT_INTERVAL_S, _BUSY_STEPS = 0.05, 0.15, 32
 _CHECK_INTERVAL_S = 2.0
 
 # Hashing a long step gives up the GIL. Passing it between partitions that often costs a tenth of the CPU.
@@ -108,10 +109,10 @@ class PartitionThread(threading.Thread):
                         topics.check(self._log)
 
     def _seal(self, sealer: Sealer) -> None:
-        progressed_at = checked_at = time.monotonic()
+        progressed_at = checked_at = due_at = time.monotonic()
         while not self.stopping.is_set():
+            records = self._gather(due_at) if sealer.needs_signing else self._take(max(self.idle_s / 5, 0.03))
             began = time.monotonic()
-            records = self._take(0 if sealer.needs_signing else max(self.idle_s / 5, 0.03))
             if self._count(sealer.feed(records)):
                 progressed_at = time.monotonic()
             else:
@@ -128,8 +129,7 @@ class PartitionThread(threading.Thread):
                 sealer.check_input()
                 checked_at = began
             self._note_progress(sealer)
-            if sealer.needs_signing and not self._fetches.full():
-                self.stopping.wait(began + _COMMIT_INTERVAL_S - time.monotonic())
+            due_at = began + (_BUSY_COMMIT_INTERVAL_S if len(records) >= _BUSY_STEPS else _COMMIT_INTERVAL_S)
         sealer.sign()
 
     def _note_progress(self, sealer: Sealer) -> None:
@@ -138,15 +138,21 @@ class PartitionThread(threading.Thread):
         if not self._signed or self._signed[0] != sealer.checkpoints:
             self._signed = sealer.checkpoints, self.heard_at
 
-    def _take(self, wait_s: float) -> list[Input]:
-        records: list[Input] = []
+    def _take(self, wait_s: float) -> Sequence[Input]:
         try:
-            records += self._fetches.get(timeout=wait_s)
-            for _ in range(_QUEUED_FETCHES):
-                if len(records) < MAX_BATCH_STEPS // 2:
-                    records += self._fetches.get_nowait()
+            return self._fetches.get(timeout=max(wait_s, 0))
         except queue.Empty:
-            pass
+            return []
+
+    def _gather(self, due_at: float) -> list[Input]:
+        """What has come by then, or sooner half a batch."""
+        records: list[Input] = []
+        size_bytes = 0
+        while len(records) < MAX_BATCH_STEPS // 2 and size_bytes < MAX_BATCH_BYTES // 2:
+            if not (fetched := self._take(due_at - time.monotonic())):
+                break
+            records += fetched
+            size_bytes += sum([len(record.value or b"") for record in fetched])
         return records
 
     def _count(self, batches: Iterable[Sealed]) -> int:
