@@ -1,5 +1,6 @@
 """The Kafka path. The broker, the workers, the projector and the publisher all share the machine's cores."""
 
+import json
 import statistics
 import subprocess
 import sys
@@ -41,14 +42,15 @@ def _worker_cpu_s(site, steps):
 
 
 def caller(runs, folder, scale, broker):
-    steps, pairs = corpus.fleet(runs), []
+    steps, rounds = corpus.fleet(runs), []
     with fleet.new_site(broker, folder / "caller") as site:
         ledger, producer, topic = site.open(), fleet.bare_producer(site), site.log.cluster.steps_topic
         for _ in range(9):
             batch = corpus.take(steps, 10_000)
-            pairs.append(_caller_round(ledger, producer, topic, batch))
-    ours, theirs = (1e6 * statistics.median(each) / len(batch) for each in zip(*pairs, strict=True))
-    ratio("log_step on Kafka, caller's time", ours, "a bare produce", theirs, "µs", "<= 8")
+            rounds.append(_caller_round(ledger, producer, topic, batch))
+    ours, bare, by_hand = (1e6 * statistics.median(each) / len(batch) for each in zip(*rounds, strict=True))
+    ratio("log_step on Kafka, caller's time", ours, "a bare produce", bare, "µs", "<= 8")
+    ratio("log_step on Kafka, caller's time", ours, "json.dumps, produce and a delivery report", by_hand, "µs")
 
 
 def _caller_round(ledger, producer, topic, batch):
@@ -58,15 +60,21 @@ def _caller_round(ledger, producer, topic, batch):
         for step in batch:
             ledger.log_step(**step)
 
-    def theirs():
+    def bare():
         for key, body in records:
             producer.produce(topic, body, key)
 
-    ours_s = seconds(ours)
-    ledger.flush()
-    theirs_s = seconds(theirs)
-    producer.flush()
-    return ours_s, theirs_s
+    def by_hand():
+        for step in batch:
+            producer.produce(topic, json.dumps(step), step["session_id"], on_delivery=lambda error, message: None)
+            producer.poll(0)
+
+    taken = []
+    for work in (ours, bare, by_hand):
+        taken.append(seconds(work))
+        ledger.flush()
+        producer.flush()
+    return taken
 
 
 def pipeline(runs, folder, scale, broker):

@@ -2,7 +2,10 @@
 
 import mmap
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import BinaryIO
+
+import pyarrow as pa
 
 from stepseal.audit.findings import Problem
 from stepseal.core.control import Keyring
@@ -25,10 +28,10 @@ def check_projection(
     except ProjectionAltered as error:
         yield Problem("projection", str(error), snapshot.partition)
         return
-    with mmap.mmap(nodes.fileno(), 0) as tree:
+    with mmap.mmap(nodes.fileno(), 0) as tree, ThreadPoolExecutor(1) as reader:
         for segment in snapshot.manifest.segments:
             try:
-                for rows in segments.groups(snapshot.folder, segment):
+                for rows in _read_ahead(reader, segments.groups(snapshot.folder, segment)):
                     if problem := _check_rows(snapshot, segment, Stored.of(rows), tree):
                         yield problem
                         break
@@ -38,6 +41,14 @@ def check_projection(
                     segments.check_statistics(snapshot.folder, segment)
             except ProjectionAltered as error:
                 yield Problem("projection", str(error), snapshot.partition, segment.start)
+
+
+def _read_ahead(reader: Executor, groups: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Decoding Parquet needs no GIL, so another core can do it meanwhile."""
+    following = reader.submit(next, groups, None)
+    while (rows := following.result()) is not None:
+        following = reader.submit(next, groups, None)
+        yield rows
 
 
 def _check_tree(snapshot: Snapshot, keyring: Keyring, nodes: BinaryIO) -> None:
