@@ -60,7 +60,8 @@ class EmbeddedPublisher:
 
     def publish(self, steps: Sequence[Outgoing], partition: int | None = None) -> list[Receipt]:
         outcomes = self._log.append([(step.session_id.encode(), step.body) for step in steps])
-        receipts = [Receipt(step, self.settle) for step in steps]
+        settle = self.settle  # One bound method for all, or each receipt would add another for the collector.
+        receipts = [Receipt(step, settle) for step in steps]
         for receipt, outcome in zip(receipts, outcomes, strict=True):
             receipt._outcome, receipt.reason = outcome
         return receipts
