@@ -20,6 +20,7 @@ from stepseal.stream.keys import sync
 # A replay decodes one whole group, so groups are small; an analyst's scan pays a little for each.
 GROUP_ROWS = 4096
 GROUP_BYTES = 16 * 2**20
+_MERGE_ROWS = 512  # From each input at a time, since sorting copies them twice.
 
 SORT_KEYS = [("session_id", "ascending"), ("entry_index", "ascending")]
 _REPEATING = ["partition", "kind", "session_id", "agent_id", "step_type", "stage", "name", "attested_by"]
@@ -94,8 +95,8 @@ def _merged(sources: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
                 heads[number] = table, list(keys)
         if not heads:
             return
-        # No source can still hold a row before the smallest of the last keys.
-        bound = min(keys[-1] for _, keys in heads.values())
+        # No source can still hold an unread row before this key.
+        bound = min(keys[:_MERGE_ROWS][-1] for _, keys in heads.values())
         ready = []
         for number, (table, sort_keys) in list(heads.items()):
             count = len(table) if sort_keys[-1] == bound else bisect_right(sort_keys, bound)

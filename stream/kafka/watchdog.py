@@ -19,10 +19,11 @@ class Watchdog:
 
     def look(self, threads: Iterable[PartitionThread]) -> dict[PartitionThread, str]:
         """The threads that have stayed in one call for too long, and where. Long work moves, so it is left alone."""
-        frames, before, stuck = sys._current_frames(), self._seen, {}
+        before, stuck = self._seen, {}
         self._seen = {}
         for thread in threads:
-            frame = frames.get(thread.ident or 0)
+            # Keeping every frame would keep this one too: a cycle that holds each thread's batch in memory.
+            frame = sys._current_frames().get(thread.ident or 0)
             stack = traceback.extract_stack(frame) if frame else traceback.StackSummary()
             if not any(each.filename in _CLIENT_FILES for each in stack):
                 continue

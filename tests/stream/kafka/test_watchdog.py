@@ -1,7 +1,9 @@
 """Client calls that outlast their timeouts, or fail in odd ways."""
 
 import asyncio
+import gc
 import threading
+import weakref
 from contextlib import closing
 
 import pytest
@@ -75,3 +77,25 @@ def test_being_fenced_while_fencing_is_an_error_to_recover_from(kafka_site, monk
     monkeypatch.setattr(transport, "transactional_producer", lambda *given: [real(*given), real(*given)][0])
     with closing(transport.KafkaTransport(kafka_site.log, 0)) as loser, pytest.raises(LogUnavailable, match="fenced"):
         loser.fence()
+
+
+def test_a_look_keeps_no_threads_batch_in_memory():
+    holding, looked, batches = threading.Event(), threading.Event(), weakref.WeakSet()
+
+    def seal():
+        batch = threading.Event()
+        batches.add(batch)
+        holding.set()
+        looked.wait()
+
+    thread = threading.Thread(target=seal)
+    gc.disable()  # A worker collects cycles too seldom to rely on it.
+    try:
+        thread.start()
+        holding.wait()
+        Watchdog(1).look([thread])
+        looked.set()
+        thread.join()
+        assert not batches
+    finally:
+        gc.enable()
