@@ -8,7 +8,7 @@ import pyarrow as pa
 from stepseal.core.entry import Break, Entry, Header, check_body, parse_header
 from stepseal.core.errors import IntegrityError, ProjectionAltered
 from stepseal.core.merkle import leaf_hash
-from stepseal.core.recorded import RecordedStep, Trace, follow_chain, recorded_step
+from stepseal.core.recorded import RecordedStep, Trace, broken, follow_chain, recorded_step
 from stepseal.projections.columns import first_difference, to_rows
 from stepseal.projections.manifest import Snapshot
 from stepseal.stream.embedded import EmbeddedLog
@@ -62,11 +62,11 @@ def check_session(snapshot: Snapshot, session_id: str, stored: Stored) -> Trace:
                 with snapshot.tree() as node:
                     signed = node(0, header.index)
                 expected = signed.hex() if snapshot.proves(signed, header.index) else None
-                trace = trace.broken(Break(number, f"it is not in the signed tree{_REBUILD}", expected, leaf.hex()))
+                trace = broken(trace, Break(number, f"it is not in the signed tree{_REBUILD}", expected, leaf.hex()))
                 break
     if altered := stored.altered_column(snapshot):
         row, column = altered
-        trace = trace.broken(Break(row + 1, f"the projection's column {column} was altered{_REBUILD}"))
+        trace = broken(trace, Break(row + 1, f"the projection's column {column} was altered{_REBUILD}"))
     return trace
 
 
@@ -77,11 +77,11 @@ def compare_with_log(log: EmbeddedLog, trace: Trace, stored: Stored, known_lengt
         if found is None or found.header != entry.header:
             actual = leaf_hash(found.header).hex() if found else None
             what = "its entry was altered in the log" if found else "it was deleted from the log"
-            return trace.broken(Break(number, what, leaf_hash(entry.header).hex(), actual))
+            return broken(trace, Break(number, what, leaf_hash(entry.header).hex(), actual))
         if found.body != entry.body and (altered := check_body(header, found.body)):
-            return trace.broken(altered)
+            return broken(trace, altered)
     if known_length > len(trace.steps):
-        return trace.broken(Break(len(trace.steps) + 1, f"it is in the log but not in the projection{_REBUILD}"))
+        return broken(trace, Break(len(trace.steps) + 1, f"it is in the log but not in the projection{_REBUILD}"))
     return trace
 
 

@@ -15,7 +15,7 @@ from stepseal.core.entry import Break, Entry, Header, check_body, parse_header
 from stepseal.core.errors import IntegrityError, InvalidInput, ProjectionAltered
 from stepseal.core.ids import CONTROL_SESSION
 from stepseal.core.note import Signer, Verifier, b64
-from stepseal.core.recorded import Trace, follow_chain
+from stepseal.core.recorded import Trace, broken, follow_chain
 from stepseal.core.statement import read_statement, sign_statement
 from stepseal.core.step import parse_object
 
@@ -198,7 +198,7 @@ def _check_steps(file: _File, keyring: Keyring, checkpoint: Checkpoint) -> Trace
     trace = follow_chain(file.session_id, links, keyring)
     for number, (proven, header) in enumerate(zip(file.entries, headers, strict=True), 1):
         if header.ledger != keyring.ledger or not _included(proven, header, checkpoint):
-            return trace.broken(Break(number, "it is not in the signed tree"))
+            return broken(trace, Break(number, "it is not in the signed tree"))
     return trace
 
 

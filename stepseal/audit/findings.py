@@ -59,9 +59,9 @@ class Verification:
     partitions: list[PartitionSummary] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     problem_count: int = 0
-    projection_notes: list[str] = field(default_factory=list)
+    _projection_notes: list[str] = field(default_factory=list, init=False, repr=False)
 
-    def add(self, problem: Problem) -> None:
+    def _add(self, problem: Problem) -> None:
         self.problem_count += 1
         if len(self.problems) < MAX_PROBLEMS:
             self.problems.append(problem)
@@ -102,7 +102,7 @@ class Verification:
             )
         if self.intact and (unsigned := sum(each.entries - each.signed_entries for each in self.partitions)):
             notes.append(f"The last {unsigned:,} entries are not signed yet, so nothing vouches for them.")
-        return notes + self.projection_notes
+        return notes + self._projection_notes
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""
@@ -112,7 +112,7 @@ class Verification:
             "complete_up_to": self.complete_up_to,
             "notes": self.notes,
         }
-        stored = {name: value for name, value in asdict(self).items() if name != "projection_notes"}
+        stored = {name: value for name, value in asdict(self).items() if name != "_projection_notes"}
         return dict(jsonable(derived | stored))
 
 

@@ -34,11 +34,11 @@ def verify(
     try:
         genesis = log.keyring()
     except IntegrityError as error:
-        result.add(Problem("log", str(error), 0, 0))
+        result._add(Problem("log", str(error), 0, 0))
         return result
     result.ledger, result.key = genesis.ledger, str(genesis.root)
     if trusted and trusted != genesis.root:
-        result.add(Problem("key", f"the ledger's key is {genesis.root}, not the one given: it is another ledger"))
+        result._add(Problem("key", f"the ledger's key is {genesis.root}, not the one given: it is another ledger"))
 
     kept = _sort_kept(notes, genesis, result)
     folder, later = projection(genesis), list[Problem]()
@@ -59,22 +59,22 @@ def verify(
             check.run(_lazily(log, partition), nodes, progress)
             if check.unsigned and isinstance(log, EmbeddedLog):  # It signs in the same transaction.
                 what = f"the last {check.unsigned:,} entries are unsigned: they were added, or a checkpoint deleted"
-                result.add(Problem("log", what, partition, check.summary.entries - check.unsigned))
+                result._add(Problem("log", what, partition, check.summary.entries - check.unsigned))
             if snapshot and result.problem_count == found:  # A broken log is no measure of a projection.
                 nodes.flush()
                 later += check_projection(snapshot, check.keyring, nodes, progress)
                 check.summary.projected_entries = snapshot.manifest.rows
-                if snapshot.manifest.as_of_ms is not None and _AS_OF not in result.projection_notes:
-                    result.projection_notes.append(_AS_OF)
+                if snapshot.manifest.as_of_ms is not None and _AS_OF not in result._projection_notes:
+                    result._projection_notes.append(_AS_OF)
 
     if not later and result.ok:
         try:
             if note := catalog.check(folder, lambda: _snapshots(folder, genesis)):
-                result.projection_notes.append(note)
+                result._projection_notes.append(note)
         except ProjectionAltered as error:
             later.append(Problem("projection", str(error)))
     for problem in later:  # Last, so that they can't crowd out a fault in the log.
-        result.add(problem)
+        result._add(problem)
     return result
 
 
@@ -99,5 +99,5 @@ def _sort_kept(notes: list[str], genesis: Keyring, result: Verification) -> dict
         if checkpoint.origin in partitions:
             kept[partitions[checkpoint.origin]].append(Kept(checkpoint, note, by_auditor=True))
         else:
-            result.add(Problem("checkpoint", f"the kept checkpoint is for {checkpoint.origin}, not for this ledger"))
+            result._add(Problem("checkpoint", f"the kept checkpoint is for {checkpoint.origin}, not for this ledger"))
     return kept

@@ -106,14 +106,6 @@ class Trace:
                 return step.content
         return None
 
-    def broken(self, at: Break) -> "Trace":
-        """This trace with a break, unless it already has one as early."""
-        index = max(at.step_number - 1, 0)
-        if self.break_index is not None and self.break_index <= index:
-            return self
-        unverified = [step.model_copy(update={"verified": False}) for step in self.steps[index:]]
-        return Trace(self.session_id, self.steps[:index] + unverified, index, at.expected, at.actual, str(at))
-
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""
         return {
@@ -128,6 +120,15 @@ class Trace:
             "problem": self.problem,
             "steps": [step.to_dict() for step in self.steps],
         }
+
+
+def broken(trace: Trace, at: Break) -> Trace:
+    """The trace with this break, unless it already has one as early."""
+    index = max(at.step_number - 1, 0)
+    if trace.break_index is not None and trace.break_index <= index:
+        return trace
+    unverified = [step.model_copy(update={"verified": False}) for step in trace.steps[index:]]
+    return Trace(trace.session_id, trace.steps[:index] + unverified, index, at.expected, at.actual, str(at))
 
 
 def follow_chain(session_id: str, links: Sequence[tuple[Header, bytes, bytes | None]], keyring: Keyring) -> Trace:
@@ -147,7 +148,7 @@ def follow_chain(session_id: str, links: Sequence[tuple[Header, bytes, bytes | N
             steps.append(recorded_step(header, raw_header, None, keyring))
         first = first or found
     trace = Trace(session_id, steps)
-    return trace.broken(first) if first else trace
+    return broken(trace, first) if first else trace
 
 
 @dataclass(frozen=True)

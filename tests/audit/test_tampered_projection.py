@@ -125,7 +125,7 @@ def test_an_edited_view_that_poses_as_another_versions_gets_a_note_and_is_replac
         db.execute("CREATE OR REPLACE VIEW sessions AS SELECT 1 WHERE false")
     catalog.with_suffix(".stamp").write_text("another version")
     assert "has other views" in embedded.verify().notes[-1]
-    assert not embedded.verify().projection_notes
+    assert not embedded.verify()._projection_notes
     with duckdb.connect(catalog, read_only=True) as db:
         assert db.execute("SELECT session_id FROM sessions").fetchall() == [("s",)]
 
