@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import stepseal
 from stepseal.ledger.settings import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -50,3 +51,16 @@ def test_the_readme_lists_every_page_and_the_manual_every_setting():
     readme, settings = PAGES[0].read_text(), (ROOT / "docs/settings.md").read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
     assert [name for name in Settings.model_fields if f"`{name}`" not in settings] == []
+
+
+def test_every_public_name_is_on_the_api_page(tmp_path):
+    (tmp_path / "log.jsonl").write_text('{"session_id": "a", "step_type": "decision", "content": "approve"}')
+    with stepseal.Ledger.open(tmp_path / "ledger") as ledger:
+        objects = [ledger, ledger.import_file(tmp_path / "log.jsonl"), ledger.tables, ledger.branches]
+        objects += [session := ledger.session("a", "agent"), session.log_step("observation", "Seen")]
+        objects += [ledger.replay_session("a"), next(ledger.entries()), ledger.rerun("a"), ledger.fork("a", at=1)]
+        objects += [ledger.as_actor("ann"), ledger.branches.create("b"), stepseal.verify_evidence(ledger.evidence("a"))]
+        objects += [checked := ledger.verify(), checked.partitions[0]]
+    names = {name for each in objects for name in dir(each) if not name.startswith("_")}
+    names |= {*stepseal.__all__, *stepseal.RecordedStep.model_fields.keys() - stepseal.Step.model_fields.keys()}
+    assert names - set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text())) == set()
