@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from stepseal import ConsentRequired, Ledger, verify_evidence
+from stepseal.core.ids import audit_id, keyed_step_id, positional_step_id
+from stepseal.stream.sequencer import partition_of
 from tests.sites import Site, step
 
 HERE = Path(__file__).parent
@@ -24,7 +26,8 @@ def unpacked(name, folder):
 
 def check_opens_whole_and_grows(ledger, expected):
     trust = {"key": expected["key"], "checkpoint": expected["checkpoint"]}
-    assert ledger.verify(**trust).ok
+    checked = ledger.verify(**trust)
+    assert checked.ok and checked.complete_up_to
     trace = ledger.replay_session("loan-1")
     assert trace.chain_valid
     for found, stored in zip(trace.steps, expected["steps"], strict=True):
@@ -75,3 +78,13 @@ def test_an_evidence_file_verifies():
     check = verify_evidence((HERE / "evidence.json").read_bytes(), (HERE / "key.txt").read_text().strip())
     assert (check.ok, check.complete, check.withheld) == (True, True, [2])
     assert [decision["attributed"] for decision in check.decisions] == [True]
+
+
+def test_ids_are_derived_as_the_format_says():
+    """The archives have only plain session ids and steps with ids of their own. These values follow docs/format.md."""
+    session = "prêt-審査?>"
+    assert keyed_step_id(session, "first") == "28e2fb2f310792d80d9d2e82ba228bac"
+    assert audit_id(session, "step") == "step.cHLDqnQt5a-p5p-7Pz4"
+    ledger = "e36e28a606c7ffddbb490b567a6656ec"
+    assert positional_step_id(ledger, 2, 7, 1767323045000) == "43a8ca733fed4ee97ed05c3861ca8593"
+    assert [partition_of(session, count) for count in (4, 7, 4096)] == [2, 0, 642]
