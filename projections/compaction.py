@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 from stepseal.projections.manifest import Manifest
@@ -11,7 +12,8 @@ from stepseal.projections.segments import Segment
 MIN_INPUTS = 8
 MAX_INPUTS = 16
 MAX_MERGED_ROWS = 4_000_000
-MAX_SMALL_SEGMENTS = 32
+MAX_SMALL_SEGMENTS = 32  # After the last large one.
+_SMALL_ROWS = MAX_MERGED_ROWS // MIN_INPUTS
 _GROWTH = 6  # Each rewrite of a row puts it in a segment at least this many times larger.
 
 
@@ -27,8 +29,12 @@ def choose(segments: Sequence[Segment]) -> Sequence[Segment]:
         if max(segment.rows for segment in window) * _GROWTH <= _rows(window):
             return window
     # Sizes can alternate so that no window is even; the count must stay bounded all the same.
-    if sum(segment.rows < MAX_MERGED_ROWS // MIN_INPUTS for segment in segments) > MAX_SMALL_SEGMENTS:
-        return min(windows, key=_rows, default=())
+    for small, neighbours in groupby(segments, lambda segment: segment.rows < _SMALL_ROWS):
+        run = list(neighbours)
+        # Small segments behind a large one get no more neighbours, so waiting would not help them.
+        if small and len(run) > (MAX_SMALL_SEGMENTS if run[-1] is segments[-1] else 1):
+            starts = range(max(len(run) - MIN_INPUTS, 0) + 1)
+            return min((run[start : start + MIN_INPUTS] for start in starts), key=_rows)
     return ()
 
 

@@ -99,7 +99,9 @@ def _merged(sources: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
         bound = min(keys[:_MERGE_ROWS][-1] for _, keys in heads.values())
         ready = []
         for number, (table, sort_keys) in list(heads.items()):
-            count = len(table) if sort_keys[-1] == bound else bisect_right(sort_keys, bound)
+            # The source that set the bound always moves, even if its file was altered and is out of order.
+            piece = sort_keys[:_MERGE_ROWS]
+            count = len(piece) if piece[-1] == bound else bisect_right(piece, bound)
             if count:
                 ready.append(table.slice(0, count))
                 heads[number] = table.slice(count), sort_keys[count:]
