@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import corpus, embedded, growth, kafka, report
+from stepseal import StepsealError
 from tests.brokers import shared_broker
 
 EMBEDDED = {
@@ -14,6 +15,7 @@ EMBEDDED = {
     for each in (embedded.importing, embedded.sizes, embedded.writing, embedded.serving, embedded.reading)
 }
 KAFKA = {each.__name__: each for each in (kafka.caller, kafka.worker, kafka.pipeline, kafka.sharing, growth.growth)}
+MIN_SCALE, MAX_SCALE = 0.01, 10
 
 
 def main():
@@ -25,8 +27,13 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(names):
         parser.error(f"no part is called {unknown.pop()}")
+    if not MIN_SCALE <= arguments.scale <= MAX_SCALE:
+        parser.error(f"--scale must be from {MIN_SCALE} to {MAX_SCALE}")
+    try:
+        runs = corpus.from_file(arguments.corpus) if arguments.corpus else corpus.generated()
+    except StepsealError as error:
+        parser.error(str(error))
 
-    runs = corpus.from_file(arguments.corpus) if arguments.corpus else corpus.generated()
     print(report.hardware())
     source = arguments.corpus.name if arguments.corpus else "generated"
     print(
@@ -34,7 +41,7 @@ def main():
     )
     with ExitStack() as stack:
         folder, broker = Path(stack.enter_context(tempfile.TemporaryDirectory())), None
-        for name in arguments.parts or names[:-1]:
+        for name in dict.fromkeys(arguments.parts or names[:-1]):
             report.note(name)
             if name in KAFKA:
                 broker = broker or stack.enter_context(shared_broker(folder / "kafka"))

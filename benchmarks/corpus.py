@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from stepseal import Ledger
+from stepseal import InvalidInput, Ledger
 
 LIVE_SESSIONS = 2000
 _IDENTITY = ("session_id", "step_id", "idempotency_key", "salt", "logged_at", "created_at")
@@ -17,10 +17,13 @@ def from_file(path):
     """Whatever `stepseal import` makes of the file, as one list of steps for each run."""
     runs = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, Ledger.open(folder) as ledger:
-        ledger.import_file(Path(path))
+        if problems := ledger.import_file(Path(path)).problems:  # Figures from part of a corpus would mislead.
+            raise InvalidInput(problems[0].describe(str(path)))
         for entry in ledger.entries():
             if entry.step:
                 runs[entry.session_id].append({k: v for k, v in json.loads(entry.body).items() if k not in _IDENTITY})
+    if not runs:
+        raise InvalidInput(f"{path} holds no steps")
     return list(runs.values())
 
 

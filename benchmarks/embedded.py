@@ -60,7 +60,7 @@ def sizes(runs, folder, scale):
 
 
 def reading(runs, folder, scale):
-    count = int(1_000_000 * scale)
+    count = int(50_000 * scale) * 20  # It is written in twenty batches.
     with Ledger.open(folder / "large", grace_s=0) as ledger:
         probes = _fill(ledger, runs, count, folder / "steps.jsonl")
         note("rebuilding")
@@ -70,19 +70,17 @@ def reading(runs, folder, scale):
 
         note("verifying")
         began = time.perf_counter()
-        assert ledger.verify().ok
+        found = ledger.verify()
         ours = count / (time.perf_counter() - began)
+        assert found.ok and found.steps == count <= found.partitions[0].projected_entries
         theirs = statistics.median(peers.aevum_rates(corpus.take(corpus.fleet(runs), 2000))[1] for _ in range(3))
         ratio(f"verify, log and projection, {count:,} steps", ours, "Aevum verify_sigchain", theirs, "steps/s", ">= 12")
 
         files = [str(file) for file in ledger._backend.projection.snapshots()[0].files]
         with duckdb.connect() as db:
+            db.execute("SET parquet_metadata_cache = true")  # Replay keeps the footers too.
             db.read_parquet(files).create_view("stored")
-            lookup = "SELECT * EXCLUDE (header, body) FROM stored WHERE session_id = ?"
-            pairs = [
-                (seconds(lambda: _replay(ledger, each)), seconds(lambda: db.execute(lookup, [each]).fetchall()))
-                for each in probes
-            ]
+            pairs = [(seconds(lambda: _replay(ledger, each)), seconds(lambda: _look_up(db, each))) for each in probes]
         ours, theirs = (1000 * statistics.median(each) for each in zip(*pairs, strict=True))
         ratio("Verified replay of 50 steps", ours, "a DuckDB lookup of them", theirs, "ms", "<= 3")
         figure(
@@ -110,6 +108,11 @@ def print_comparisons(rows):
 def _replay(ledger, session_id):
     trace = ledger.replay_session(session_id)
     assert trace.chain_valid and len(trace.steps) == 50
+
+
+def _look_up(db, session_id):
+    rows = db.execute("SELECT * EXCLUDE (header, body) FROM stored WHERE session_id = ?", [session_id]).fetchall()
+    assert len(rows) == 50
 
 
 def _fill(ledger, runs, count, copy):

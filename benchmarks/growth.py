@@ -12,6 +12,7 @@ from benchmarks import corpus, fleet
 from benchmarks.report import figure, folder_bytes, note, projection_bytes, ratio, seconds
 
 _AHEAD_STEPS = 200_000  # The publisher stays this far ahead, so the pipeline is never idle.
+_MERGE_TIMEOUT_S = 300
 
 
 def growth(runs, folder, scale, broker):
@@ -20,11 +21,15 @@ def growth(runs, folder, scale, broker):
         ledger = site.open()
         processes = {"worker": site.start("worker"), "projector": site.start("project", "--no-index")}
         receipts, rates, reads = [], [], []
+        # Starting the processes and a cold broker would slow the first million, and so flatter the tenth.
+        warm = million // 20
+        _ingest(ledger, steps, 0, warm)
         for done in range(10):
+            count = million if done else million - warm
             before, began = sum(map(fleet.cpu_s, processes.values())), time.perf_counter()
-            receipts += _ingest(ledger, steps, done * million, million)
+            receipts += _ingest(ledger, steps, (done + 1) * million - count, count)
             used_s = sum(map(fleet.cpu_s, processes.values())) - before
-            rates.append((million / (time.perf_counter() - began), million / used_s))
+            rates.append((count / (time.perf_counter() - began), count / used_s))
             note(f"{(done + 1) * million:,} steps: {rates[-1][0]:,.0f}/s, {rates[-1][1]:,.0f}/CPU-s")
             if done in (0, 9):
                 reads.append(_read_ms(ledger, random.sample(receipts, min(len(receipts), 60)), processes["projector"]))
@@ -64,11 +69,15 @@ def _ingest(ledger, steps, before, count):
 
 
 def _read_ms(ledger, receipts, projector):
-    while psutil.Process(projector.pid).cpu_percent(1) > 20:  # Let a merge finish.
-        pass
+    if all(psutil.Process(projector.pid).cpu_percent(1) > 20 for _ in range(_MERGE_TIMEOUT_S)):  # Let a merge finish.
+        raise TimeoutError("the projector is still busy")
+
+    def replay(session_id):
+        trace = ledger.replay_session(session_id)
+        assert trace.chain_valid and trace.steps
+
     times = [
-        (seconds(lambda: ledger.replay_session(each.session_id)), seconds(lambda: ledger.replay(each.audit_id)))
-        for each in receipts
+        (seconds(lambda: replay(each.session_id)), seconds(lambda: ledger.replay(each.audit_id))) for each in receipts
     ]
     return [1000 * statistics.median(each) for each in zip(*times, strict=True)]
 
@@ -76,4 +85,4 @@ def _read_ms(ledger, receipts, projector):
 def _peak_mb(process):
     if os.uname().sysname != "Linux":
         return psutil.Process(process.pid).memory_info().rss / 1e6
-    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
+    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

@@ -7,6 +7,7 @@ import sys
 import time
 from bisect import bisect_right
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 from confluent_kafka.admin import NewTopic
 
@@ -19,13 +20,16 @@ def worker(runs, folder, scale, broker):
     with fleet.new_site(broker, folder / "idle") as site:
         start_s = _worker_cpu_s(site, corpus.take(corpus.fleet(runs), 40))
     with fleet.new_site(broker, folder / "worker") as site:
-        ours = count / (_worker_cpu_s(site, corpus.take(corpus.fleet(runs), count)) - start_s)
+        used_s = _worker_cpu_s(site, corpus.take(corpus.fleet(runs), count)) - start_s
+        if used_s < start_s:
+            note("the worker's start-up outweighs its work, so its figures are noise: raise --scale")
+        ours = count / max(used_s, 0.01)  # The clock's step.
         topic, admin = site.log.cluster.steps_topic, site.log.admin
         admin.create_topics([NewTopic(f"{topic}-copy", fleet.PARTITIONS, 1)])[f"{topic}-copy"].result()
 
         def peer(name, records):
             command = [sys.executable, "-m", "benchmarks.peers", name, broker, topic, str(records)]
-            return float(subprocess.check_output(command, timeout=600))
+            return statistics.median(float(subprocess.check_output(command, timeout=600)) for _ in range(3))
 
         ratio("Worker", ours, "an empty Faust agent", peer("faust", count // 10), "steps/CPU-s", ">= 5")
         ratio("Worker", ours, "a bare consume-and-produce loop", peer("bare", count), "steps/CPU-s", ">= 0.15")
@@ -111,15 +115,19 @@ def _delays_s(ledger, steps, rate):
     with ThreadPoolExecutor(1) as pool:
         watching = pool.submit(fleet.wait_for, watch, target, 0.05)
         for at in range(0, len(steps), 100):
-            time.sleep(max(since + at / rate - time.time(), 0))
-            ledger.log_steps(steps[at : at + 100])
+            due = since + at / rate
+            time.sleep(max(due - time.time(), 0))
+            # Timed from when it was due, so a publisher that can't hold the rate counts as delay.
+            stamp = {"created_at": datetime.fromtimestamp(due, UTC)}
+            ledger.log_steps([step | stamp for step in steps[at : at + 100]])
         ledger.flush()
         watching.result()
     sql = "SELECT partition, entry_index, epoch(created_at) AS at FROM steps WHERE epoch(created_at) >= ?"
     delays = []
-    for row in ledger.query(sql, [since]):
+    for row in ledger.query(sql, [since - 1]):
         looks = seen[row["partition"]]
         delays.append(looks[bisect_right(looks, row["entry_index"], key=lambda look: look[0])][1] - row["at"])
+    assert len(delays) == len(steps)
     return delays
 
 
@@ -141,7 +149,7 @@ def sharing(runs, folder, scale, broker):
             used = [fleet.cpu_s(each) - start for each, start in zip(workers + projectors, before, strict=True)]
             for name, shares in ((f"{size} workers", used[:size]), ("2 projectors", used[size:])):
                 shown = " + ".join(f"{each:.1f}" for each in shares)
-                figure(f"CPU seconds for {count:,} steps, {name}", max(shares) / min(shares), None, shown)
+                figure(f"CPU seconds for {count:,} steps, {name}", max(shares), None, shown)
 
 
 def _owned(process):
