@@ -32,7 +32,9 @@ def register(app: typer.Typer) -> None:
 
 def verify(
     key: _Key = None,
-    checkpoint: Annotated[list[Path] | None, typer.Option(help="Kept output of `stepseal checkpoint`.")] = None,
+    checkpoint: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Kept output of `stepseal checkpoint`; may be repeated.")
+    ] = None,
     evidence: _Evidence = None,
     require_complete: Annotated[
         bool, typer.Option("--require-complete", help="Also fail if completeness is unproven.")

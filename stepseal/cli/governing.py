@@ -36,7 +36,9 @@ def register(app: typer.Typer) -> None:
 @keys.command("create")
 def create_key(
     name: Annotated[str, typer.Argument(help="Who will hold it. Grants and attestations use this name.")],
-    role: Annotated[list[str], typer.Option(help="writer, auditor, approver, analyst or admin. May be repeated.")],
+    role: Annotated[
+        list[str], typer.Option(metavar="NAME", help="writer, auditor, approver, analyst or admin. May be repeated.")
+    ],
     ledger: shell.LedgerOption = None,
 ) -> None:
     """Print a new token. It can't be shown again."""
@@ -66,7 +68,7 @@ def revoke_key(
 def create_grant(
     subject: Annotated[str, typer.Option(help="Whose data it is.")],
     grantee: Annotated[str, typer.Option(help="The name of a key, or of an OIDC user.")],
-    operation: Annotated[list[str], typer.Option(help="ingest, query or replay. May be repeated.")],
+    operation: Annotated[list[str], typer.Option(metavar="NAME", help="ingest, query or replay. May be repeated.")],
     purpose: Annotated[str, typer.Option(help="The grantee must state exactly this.")],
     max_classification: Annotated[str, typer.Option(help=_LEVELS)] = "internal",
     starts: Annotated[str | None, typer.Option(help="A date or time. Default: now.")] = None,

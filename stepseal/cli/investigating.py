@@ -61,7 +61,7 @@ def search(
     filters: Filters,
     text: Annotated[list[str], typer.Argument(help='Words, ids and "quoted phrases".')],
     semantic: Annotated[bool, typer.Option("--semantic", help="By meaning. Needs the semantic extra.")] = False,
-    limit: Annotated[int, typer.Option(min=0)] = 10,
+    limit: Annotated[int, typer.Option(min=0, help="The most steps to show.")] = 10,
     offset: Offset = 0,
     ledger: shell.LedgerOption = None,
     as_json: shell.JsonOption = False,

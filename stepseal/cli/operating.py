@@ -80,7 +80,9 @@ def worker(
 
 
 def project(
-    partition: Annotated[list[int] | None, typer.Option(help="Only this partition; may be repeated.")] = None,
+    partition: Annotated[
+        list[int] | None, typer.Option(metavar="NUMBER", help="Only this partition; may be repeated.")
+    ] = None,
     once: Annotated[bool, typer.Option("--once", help="Catch up, and stop.")] = False,
     no_index: Annotated[bool, typer.Option("--no-index", help="Leave the search indexes to their first use.")] = False,
     metrics_host: MetricsHost = "127.0.0.1",

@@ -1,4 +1,4 @@
-"""`stepseal replay` and `stepseal sql`."""
+"""Commands for readers: replay, step, sql."""
 
 import sys
 from pathlib import Path
@@ -31,7 +31,7 @@ def replay(
     override: Annotated[
         list[str] | None, typer.Option(metavar="PATH=VALUE", help="Change a field for the policy; may be repeated.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing, which is always so.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Optional: a replay never writes a step.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Add inputs, context and hashes.")] = False,
     ledger: shell.LedgerOption = None,
     as_json: shell.JsonOption = False,
@@ -70,7 +70,7 @@ def sql(
     ledger: shell.LedgerOption = None,
     as_json: shell.JsonOption = False,
 ) -> None:
-    """Query the views: steps, sessions, tool_calls, rejected, flags."""
+    """Run one SELECT over views such as steps, sessions, tool_calls, flags and rejected."""
     with shell.open_ledger(ledger) as opened:
         rows = opened.query(shell.read_file(Path("-")) if query == "-" else query)
     if rows and not as_json and len(rows[0]) * _MIN_COLUMN_WIDTH > shell.console().width:

@@ -65,7 +65,6 @@ def serve(
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             # A batch is thousands of short-lived objects, and would set off collections that walk every module.
             gc.freeze()
-            gc.set_threshold(50_000)
             uvicorn.Server(config).run([listener])
 
 

@@ -22,7 +22,9 @@ from stepseal.core.values import dumps, jsonable
 
 LedgerOption = Annotated[
     str | None,
-    typer.Option("--ledger", metavar="WHERE", help="A folder or kafka://host:port/name. Default: STEPSEAL_LEDGER."),
+    typer.Option(
+        "--ledger", metavar="WHERE", help="A folder, a kafka:// address or a server. Default: STEPSEAL_LEDGER."
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
