@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING
 from stepseal.core.errors import ConfigurationError
 
 if TYPE_CHECKING:
+    from stepseal.access.scope import Scope
     from stepseal.ledger.backend import Backend
 
 
 class Base:
+    _scope: Scope | None = None  # Set on the copies that an actor reads through.
+
     def __init__(self, backend: Backend | None, echo: bool = False) -> None:
         self._open_backend = backend
         self._echo = echo

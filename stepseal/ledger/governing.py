@@ -24,7 +24,6 @@ from stepseal.ledger.writing import Writing
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-    from stepseal.access.scope import Scope
     from stepseal.ledger import Ledger
     from stepseal.ledger.actor import Actor
     from stepseal.ledger.backend import Backend
@@ -36,9 +35,7 @@ _gates_lock = threading.Lock()
 
 
 class Governing(Approving, Auditing, Writing):
-    # Set on the copies that an actor works through.
-    _scope: Scope | None = None
-    _administrator: str | None = None
+    _administrator: str | None = None  # Set on the copies that an actor administers through.
 
     def as_actor(self, name: str, *, purpose: str | None = None, roles: str | Iterable[str] | None = None) -> Actor:
         """This ledger as `name` may use it, under consent. The caller vouches for the name.
@@ -53,7 +50,7 @@ class Governing(Approving, Auditing, Writing):
         return self._actor(self._gate.identify(token), purpose)
 
     def decide(self, audit_id: str, decision: str, *, reason: str | None = None, value: Any = None) -> dict[str, Any]:
-        """ "approve", "override" or "reject" a step, as the approver that the setting `token` names."""
+        """Give a step the decision "approve", "override" or "reject", as the approver in the setting `token`."""
         settings = self._backend.settings
         if not settings.token:
             raise Unauthenticated("a decision needs an approver's token: set STEPSEAL_TOKEN")
@@ -77,6 +74,7 @@ class Governing(Approving, Auditing, Writing):
         self._administer("api_key_revocation", {"key": key}, check)
 
     def api_keys(self) -> list[dict[str, Any]]:
+        """Every key, revoked ones too, without its token."""
         return [key.to_dict() for key in list(self._gate.policy().keys.values())]
 
     def grant(

@@ -81,7 +81,7 @@ class Investigating(Auditing, Writing):
         files = [Postings(path) for index in indexes for path in index.paths(index.update(progress))]
         scope = None
         # A reader who is shown only some steps gets scores from those alone, or a score would tell of the rest.
-        if chosen or getattr(self, "_scope", None) is not None:
+        if chosen or self._scope is not None:
             with self._filtered(filters, "steps") as (db, chosen):
                 scope = search.scope(db, chosen)
         return search.results(snapshots, rank(files, clauses, scope), clauses, **paging)
@@ -268,10 +268,8 @@ class Investigating(Auditing, Writing):
         from stepseal.projections.flags import Break
 
         if session_ids is None:
-            if (
-                not asked
-                and sum(each.manifest.rows for each in self._backend.projection.snapshots()) > _VERIFIED_UNASKED
-            ):
+            entries = sum(each.manifest.rows for each in self._backend.projection.snapshots())
+            if not asked and entries > _VERIFIED_UNASKED:
                 return []
             problems = Auditing.verify(self).problems
             return [Break(each.session_id, each.step_number or 1, str(each)) for each in problems if each.session_id]

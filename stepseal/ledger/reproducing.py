@@ -148,7 +148,7 @@ class Reproducing(Auditing, Writing):
     def _connect(self, sql: str = "") -> DuckDBPyConnection:
         if not (branch := self._branch):
             return super()._connect(sql)
-        if getattr(self, "_scope", None):
+        if self._scope:
             raise InvalidInput("an actor can't read a branch: consent is recorded and checked in main")
         return branch.branches._connect(branch._opened.branch_id, sql)
 
