@@ -63,7 +63,7 @@ def _read(snapshots: Sequence[Snapshot], hits: Sequence[Hit]) -> list[dict[str, 
 
 def _groups_holding(folder: Path, segment: segments.Segment, hits: Sequence[Hit]) -> list[tuple[int, Hit]]:
     """A segment is sorted by session, so few of its row groups can hold a hit."""
-    with segments._opened(folder, segment) as (_, ranges):
+    with segments.opened(folder, segment) as (_, ranges):
         return [
             (number, hit)
             for number, bounds in enumerate(ranges)
@@ -73,7 +73,7 @@ def _groups_holding(folder: Path, segment: segments.Segment, hits: Sequence[Hit]
 
 
 def _steps_at(folder: Path, segment: segments.Segment, group: int, indexes: list[int]) -> list[dict[str, Any]]:
-    with segments._opened(folder, segment) as (file, _):
+    with segments.opened(folder, segment) as (file, _):
         table = file.read_row_group(group, ["kind", *_READ], use_threads=False)
         table = table.filter(pc.is_in(table["entry_index"], pa.array(indexes)))
         return list(table.filter(are_steps(table)).to_pylist())

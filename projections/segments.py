@@ -111,7 +111,7 @@ def _merged(sources: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
 
 
 def groups(folder: Path, segment: Segment, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    with _opened(folder, segment) as (file, ranges):
+    with opened(folder, segment) as (file, ranges):
         for number in range(len(ranges)):
             if len(table := _read(file, number, columns)):
                 yield table
@@ -123,7 +123,7 @@ def session_rows(folder: Path, segments: Iterable[Segment], session_id: str, ste
     key = "session_id" if step_id is None else "step_id"
     wanted = pa.scalar(session_id if step_id is None else step_id)
     for segment in segments:
-        with _opened(folder, segment) as (file, ranges):
+        with opened(folder, segment) as (file, ranges):
             for number, bounds in enumerate(ranges):
                 if bounds is None or bounds[0] <= session_id <= bounds[1]:
                     mask = pc.equal(file.read_row_group(number, [key], use_threads=False)[key], wanted)
@@ -135,7 +135,7 @@ def session_rows(folder: Path, segments: Iterable[Segment], session_id: str, ste
 
 def check_statistics(folder: Path, segment: Segment) -> None:
     """Readers skip row groups on the word of their statistics, so false ones would hide rows."""
-    with _opened(folder, segment) as (file, ranges):
+    with opened(folder, segment) as (file, ranges):
         for number in range(len(ranges)):
             group = file.metadata.row_group(number)
             claims = [group.column(each) for each in range(group.num_columns)]
@@ -154,7 +154,7 @@ def _read(file: pq.ParquetFile, number: int, columns: list[str] | None) -> pa.Ta
 
 
 @contextmanager
-def _opened(folder: Path, segment: Segment) -> Iterator[tuple[pq.ParquetFile, list[tuple[str, str] | None]]]:
+def opened(folder: Path, segment: Segment) -> Iterator[tuple[pq.ParquetFile, list[tuple[str, str] | None]]]:
     path = folder / segment.name
     try:
         status = path.stat()
