@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -244,5 +244,9 @@ def _create_internal_topics(address):
     # Kafka makes them on first use, which must come while all three replicas can be placed.
     client = {"bootstrap.servers": address, "log_level": 0}
     Producer({**client, "transactional.id": "warm-up"}).init_transactions(60)
-    with closing(Consumer({**client, "group.id": "warm-up"})) as consumer:
-        consumer.committed([TopicPartition("__transaction_state", 0)], timeout=60)
+
+    def has_coordinator():
+        with closing(Consumer({**client, "group.id": "warm-up"})) as consumer, suppress(KafkaException):
+            return consumer.committed([TopicPartition("__transaction_state", 0)], timeout=60)
+
+    until(has_coordinator, "a group coordinator")

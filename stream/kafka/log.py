@@ -216,8 +216,15 @@ class KafkaLog:
         # Not through the admin client: librdkafka crashes there when the group's coordinator is not ready.
         topic = self.cluster.steps_topic
         asked = [TopicPartition(topic, each.id) for each in self.describe(topic).partitions]
-        with self._outside_group() as consumer:
-            return [each.offset for each in consumer.committed(asked, self.cluster.timeout_s)]
+        deadline = time.monotonic() + self.cluster.timeout_s
+        while True:
+            try:
+                with self._outside_group() as consumer:
+                    return [each.offset for each in consumer.committed(asked, self.cluster.timeout_s)]
+            except LogUnavailable:  # A new or moving coordinator refuses at first.
+                if time.monotonic() + _RETRY_S >= deadline:
+                    raise
+                time.sleep(_RETRY_S)
 
     @contextmanager
     def _outside_group(self) -> Iterator[Consumer]:
