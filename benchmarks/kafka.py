@@ -19,21 +19,28 @@ def worker(runs, folder, scale, broker):
     count = int(400_000 * scale)
     with fleet.new_site(broker, folder / "idle") as site:
         start_s = _worker_cpu_s(site, corpus.take(corpus.fleet(runs), 40))
-    with fleet.new_site(broker, folder / "worker") as site:
+    # They take turns, and medians are compared, so a busy moment favours neither.
+    rounds = [_worker_round(runs, folder / f"worker-{number}", broker, count, start_s) for number in range(3)]
+    ours, faust, bare = map(statistics.median, zip(*rounds, strict=True))
+    ratio("Worker", ours, "an empty Faust agent", faust, "steps/CPU-s", ">= 5")
+    ratio("Worker", ours, "a bare consume-and-produce loop", bare, "steps/CPU-s", ">= 0.15")
+
+
+def _worker_round(runs, folder, broker, count, start_s):
+    with fleet.new_site(broker, folder) as site:
         used_s = _worker_cpu_s(site, corpus.take(corpus.fleet(runs), count)) - start_s
         if used_s < start_s:
             note("the worker's start-up outweighs its work, so its figures are noise: raise --scale")
-        ours = count / max(used_s, 0.01)  # The clock's step.
         topic, admin = site.log.cluster.steps_topic, site.log.admin
         admin.create_topics([NewTopic(f"{topic}-copy", fleet.PARTITIONS, 1)])[f"{topic}-copy"].result()
 
         def peer(name, records):
             command = [sys.executable, "-m", "benchmarks.peers", name, broker, topic, str(records)]
-            return statistics.median(float(subprocess.check_output(command, timeout=600)) for _ in range(3))
+            return float(subprocess.check_output(command, timeout=600))
 
-        ratio("Worker", ours, "an empty Faust agent", peer("faust", count // 10), "steps/CPU-s", ">= 5")
-        ratio("Worker", ours, "a bare consume-and-produce loop", peer("bare", count), "steps/CPU-s", ">= 0.15")
+        rates = count / max(used_s, 0.01), peer("faust", count // 10), peer("bare", count)  # 0.01 s: the clock's step.
         admin.delete_topics([f"{topic}-copy"])[f"{topic}-copy"].result()
+        return rates
 
 
 def _worker_cpu_s(site, steps):
