@@ -10,7 +10,7 @@ from stepseal.projections.manifest import Manifest
 from stepseal.projections.segments import Segment
 
 MIN_INPUTS = 8
-MAX_INPUTS = 16
+MAX_INPUTS = 10  # A merge holds up to two row groups of each in memory.
 MAX_MERGED_ROWS = 4_000_000
 MAX_SMALL_SEGMENTS = 32  # After the last large one.
 _SMALL_ROWS = MAX_MERGED_ROWS // MIN_INPUTS

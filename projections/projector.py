@@ -25,7 +25,7 @@ Progress = Callable[[int], None]
 
 _CONVERT_ROWS = 2048
 _SEGMENT_ROWS = 65_536
-_SEGMENT_BYTES = 32 * 2**20
+_SEGMENT_BYTES = 24 * 2**20
 
 
 class Projector:

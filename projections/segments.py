@@ -111,7 +111,7 @@ def _merged(sources: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
 
 
 def groups(folder: Path, segment: Segment, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    with opened(folder, segment) as (file, ranges):
+    with opened(folder, segment, once=True) as (file, ranges):
         for number in range(len(ranges)):
             if len(table := _read(file, number, columns)):
                 yield table
@@ -154,11 +154,14 @@ def _read(file: pq.ParquetFile, number: int, columns: list[str] | None) -> pa.Ta
 
 
 @contextmanager
-def opened(folder: Path, segment: Segment) -> Iterator[tuple[pq.ParquetFile, list[tuple[str, str] | None]]]:
+def opened(
+    folder: Path, segment: Segment, once: bool = False
+) -> Iterator[tuple[pq.ParquetFile, list[tuple[str, str] | None]]]:
+    """`once` keeps the footer out of the cache: a large file's takes tens of megabytes."""
     path = folder / segment.name
     try:
         status = path.stat()
-        metadata, ranges = _footer(path, status.st_ctime_ns, status.st_size)
+        metadata, ranges = (_footer.__wrapped__ if once else _footer)(path, status.st_ctime_ns, status.st_size)
         if metadata.num_rows != segment.rows:
             raise ProjectionAltered(f"{path} has {metadata.num_rows:,} rows for {segment.rows:,} entries")
         with pq.ParquetFile(path, metadata=metadata) as file:
