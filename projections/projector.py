@@ -98,7 +98,7 @@ class Projector:
         """Yields each longer snapshot, with its files on disk and its checkpoint verified."""
         runs = self._log.read(self._partition, snapshot.manifest.position)
         tip, last = snapshot.tip, None
-        if tip.size and not _is_anchor(next(runs, None), snapshot.manifest):
+        if tip.size and not is_anchor(next(runs, None), snapshot.manifest):
             raise IntegrityError(
                 f"partition {self._partition} of the log no longer holds the {tip.size:,} signed entries that "
                 "were projected: it was cut or rewritten. If it was restored on purpose, run `stepseal rebuild`"
@@ -201,7 +201,7 @@ class _Pending:
         self._entries, self._headers, self._leaves = [], [], []
 
 
-def _is_anchor(run: Run | None, manifest: Manifest) -> bool:
+def is_anchor(run: Run | None, manifest: Manifest) -> bool:
     return run is not None and not run.entries and run.note == manifest.note
 
 

@@ -110,8 +110,8 @@ def _merged(sources: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
         yield pa.concat_tables(ready).sort_by(SORT_KEYS)
 
 
-def groups(folder: Path, segment: Segment, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    with opened(folder, segment, once=True) as (file, ranges):
+def groups(folder: Path, segment: Segment, columns: list[str] | None = None, once: bool = True) -> Iterator[pa.Table]:
+    with opened(folder, segment, once) as (file, ranges):
         for number in range(len(ranges)):
             if len(table := _read(file, number, columns)):
                 yield table

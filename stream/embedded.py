@@ -153,8 +153,8 @@ class EmbeddedLog:
         db.execute("PRAGMA temp_store = MEMORY")  # Or each many-row statement keeps its journal in a file.
         return db, SequencerState(db)
 
-    def _connect(self) -> sqlite3.Connection:
-        uri = f"{self._file.as_uri()}?mode=rw"
+    def _connect(self, access: str = "mode=rw") -> sqlite3.Connection:
+        uri = f"{self._file.as_uri()}?{access}"
         return sqlite3.connect(uri, self._timeout_s, isolation_level=None, check_same_thread=False, uri=True)
 
     @contextmanager

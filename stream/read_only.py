@@ -19,9 +19,8 @@ class ReadOnlyLog(EmbeddedLog):
             self._check_unchanged(before)
             yield run
 
-    def _connect(self) -> sqlite3.Connection:
-        uri = f"{self._file.as_uri()}?{'mode=ro' if self._version() is None else 'immutable=1'}"
-        return sqlite3.connect(uri, self._timeout_s, isolation_level=None, check_same_thread=False, uri=True)
+    def _connect(self, access: str = "mode=ro") -> sqlite3.Connection:
+        return super()._connect(access if self._version() is None else "immutable=1")
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:

@@ -40,13 +40,13 @@ class ActorBackend(Backend):
     def _lacking_only_records(self, partition: int) -> Snapshot | None:
         """The partition as it is projected now, if all that follows in the log is a few access records."""
         from stepseal.projections.manifest import Snapshot
+        from stepseal.projections.projector import is_anchor
 
         snapshot = Snapshot.load(self.projection.folder / f"p{partition}", partition, self.log.keyring())
         if snapshot is None or snapshot.manifest.as_of_ms is not None:
             return None
         runs, waiting = self.log.read(partition, snapshot.manifest.position), 0
-        anchor = next(runs, None)
-        if anchor is None or anchor.entries or anchor.note != snapshot.manifest.note:
+        if not is_anchor(next(runs, None), snapshot.manifest):
             return None  # The log was cut: let the projector say so.
         for run in runs:
             if (waiting := waiting + len(run.entries)) > MAX_WAITING_RECORDS:

@@ -146,7 +146,7 @@ class Request:
             wanted, subjects = pa.array(chosen), set()
             for snapshot in view._backend.projection.snapshots():
                 for segment in snapshot.manifest.segments:
-                    for rows in groups(snapshot.folder, segment, ["session_id", "subject_id"]):
+                    for rows in groups(snapshot.folder, segment, ["session_id", "subject_id"], once=False):
                         subjects.update(rows["subject_id"].filter(pc.is_in(rows["session_id"], wanted)).to_pylist())
             self._record_subjects(view._scope, subjects)
 
