@@ -5,10 +5,14 @@ import inspect
 import json
 import os
 import re
+import socket
 import sys
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from unittest import mock
 
+import httpx
 import typer.main
 from mcp import ClientSession, StdioServerParameters, stdio_client
 from pydantic import BaseModel
@@ -304,4 +308,22 @@ def tools(folder):
         yield tool.name, _fields(tool.input_schema)
 
 
-PARTS = {part.__name__: part for part in (python, views, settings, commands, routes, tools)}
+def metrics(folder):
+    """The projector's. A worker needs a broker."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with Site.embedded(folder / "ledger") as site:
+        site.open().log_step(**step())
+        process = site.start("project", "--no-index", "--metrics-port", port)
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http:
+            deadline = time.monotonic() + 120
+            while True:
+                with suppress(httpx.ConnectError):
+                    if http.get("/health").is_success:
+                        break
+                assert process.poll() is None and time.monotonic() < deadline, process.output.read_text()
+                time.sleep(0.1)
+            yield "project", ["has", *re.findall(r"^# TYPE (stepseal_.*)", http.get("/metrics").text, re.MULTILINE)]
+
+
+PARTS = {part.__name__: part for part in (python, views, settings, commands, routes, tools, metrics)}
