@@ -11,7 +11,7 @@ import duckdb
 from benchmarks import corpus, peers
 from benchmarks.report import figure, folder_bytes, note, projection_bytes, ratio, seconds
 from stepseal import Ledger
-from stepseal.producers.outgoing import prepare
+from stepseal.producers.publishers.outgoing import prepare
 
 BATCH_STEPS = 1000
 ROUNDS = 5  # Ours and the peer take turns, and medians are compared, so a busy moment favours neither.

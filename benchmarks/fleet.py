@@ -5,7 +5,7 @@ import time
 import psutil
 from confluent_kafka import Producer
 
-from stepseal.producers.outgoing import prepare
+from stepseal.producers.publishers.outgoing import prepare
 from tests.sites import Site
 
 PARTITIONS = 4

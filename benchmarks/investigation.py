@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepseal import Ledger
-from stepseal.projections.words import fold
+from stepseal.projections.search.words import fold
 
 _SCAN = "SELECT count(*) FROM steps WHERE content ILIKE $text OR reasoning::VARCHAR ILIKE $text"
 _SAMPLE = "SELECT content FROM steps WHERE step_number = 3 AND length(content) > 40 ORDER BY entry_index LIMIT 200"

@@ -20,11 +20,11 @@ from stepseal.ledger import Ledger
 
 if TYPE_CHECKING:
     from stepseal.audit.evidence import verify_evidence
-    from stepseal.audit.rerun import Divergence
     from stepseal.core.recorded import RecordedStep, Trace
-    from stepseal.producers.receipt import Receipt
-    from stepseal.producers.recorder import recorded
-    from stepseal.producers.transport import RecordingTransport
+    from stepseal.producers.publishers.receipt import Receipt
+    from stepseal.producers.recorder.decorator import recorded
+    from stepseal.producers.recorder.transport import RecordingTransport
+    from stepseal.rerun.playback import Divergence
 
 __all__ = [
     "AccessDenied",
@@ -50,12 +50,12 @@ __all__ = [
 
 # Loaded on first use, to keep `import stepseal` cheap.
 _LAZY = {
-    "Divergence": "audit.rerun",
-    "Receipt": "producers.receipt",
+    "Divergence": "rerun.playback",
+    "Receipt": "producers.publishers.receipt",
     "RecordedStep": "core.recorded",
-    "RecordingTransport": "producers.transport",
+    "RecordingTransport": "producers.recorder.transport",
     "Trace": "core.recorded",
-    "recorded": "producers.recorder",
+    "recorded": "producers.recorder.decorator",
     "verify_evidence": "audit.evidence",
 }
 

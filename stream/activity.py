@@ -4,7 +4,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from stepseal.core.entry import parse_header
-from stepseal.stream.embedded import EmbeddedLog
+from stepseal.stream.embedded.log import EmbeddedLog
 
 
 class Activity(NamedTuple):

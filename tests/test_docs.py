@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import stepseal
-from stepseal.ledger.settings import Settings
+from stepseal.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.ids import MAX_ID_CHARS
+from stepseal.core.times import DATE_ORDERS, parse_zone, read_time
 from stepseal.core.values import dumps
 from stepseal.producers.importers import events
 from stepseal.producers.importers.exports import exported_step, is_export
@@ -18,7 +19,6 @@ from stepseal.producers.importers.messages import Draft, is_message
 from stepseal.producers.importers.record import TOO_DEEP, BadLine, Problem, Record, keep
 from stepseal.producers.importers.runs import Run, holds_messages, is_atif, read_run
 from stepseal.producers.importers.source import MAX_DOCUMENT_CHARS
-from stepseal.producers.importers.times import DATE_ORDERS, parse_zone, read_time
 from stepseal.producers.otlp.mapping import Recall
 from stepseal.producers.otlp.spans import is_trace_json, read_spans, trace_ids_in
 from stepseal.producers.otlp.staging import Staging

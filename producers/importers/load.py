@@ -8,7 +8,7 @@ from stepseal.core.errors import InvalidInput, StepsealError
 from stepseal.producers.importers.formats import Findings, Found, Options, file_steps
 from stepseal.producers.importers.record import Problem
 from stepseal.producers.importers.source import read_records
-from stepseal.producers.outgoing import prepare
+from stepseal.producers.publishers.outgoing import prepare
 
 if TYPE_CHECKING:
     from stepseal.ledger.importing import Importing

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.times import DATE_ORDERS, read_time
 from stepseal.core.values import jsonable
 from stepseal.producers.importers.numbers import MARKS, read_number
 from stepseal.producers.importers.record import Cells, Problem, Record
 from stepseal.producers.importers.source import read_records
-from stepseal.producers.importers.times import DATE_ORDERS, read_time
 
 _MISSING = frozenset({"", "n/a", "#n/a", "na", "nan", "null", "none", "-"})
 _BOOLEANS = {"true": True, "false": False}

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.times import AmbiguousDate, read_time
 from stepseal.producers.importers.messages import (
     Draft,
     conclude,
@@ -17,7 +18,6 @@ from stepseal.producers.importers.messages import (
 )
 from stepseal.producers.importers.numbers import read_number
 from stepseal.producers.importers.record import embedded_json, keep, label, lookup
-from stepseal.producers.importers.times import AmbiguousDate, read_time
 
 _MESSAGE_LISTS = ("messages", "traj", "history", "conversation", "trajectory", "transcript", "contents")
 _SESSION_IDS = ("session_id", "conversation_id", "thread_id")

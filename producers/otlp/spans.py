@@ -10,9 +10,9 @@ from typing import Any, Literal
 import msgspec
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.times import read_time
 from stepseal.core.values import jsonable, to_micros
 from stepseal.producers.importers.record import label, lookup
-from stepseal.producers.importers.times import read_time
 
 Kind = Literal["model", "tool", "retrieval", "embedding", "evaluation", "agent", "chain", "other"]
 

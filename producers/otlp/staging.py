@@ -18,7 +18,7 @@ from stepseal.producers.importers.messages import Draft
 from stepseal.producers.otlp.history import History
 from stepseal.producers.otlp.mapping import Recall, TraceMemory, trace_steps
 from stepseal.producers.otlp.spans import Span
-from stepseal.producers.outgoing import prepare
+from stepseal.producers.publishers.outgoing import prepare
 
 _DEADLINE_TIMEOUTS = 10  # A trace that never goes quiet is released after this many timeouts.
 _MAX_REMEMBERED = 200_000

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stepseal.core import merkle
 from stepseal.core.checkpoint import Checkpoint, split_checkpoints
 from stepseal.core.errors import IntegrityError
-from stepseal.projections.manifest import Snapshot
+from stepseal.projections.store.manifest import Snapshot
 
 
 def check_extends(snapshots: Sequence[Snapshot], kept: str) -> None:

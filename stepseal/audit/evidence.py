@@ -20,8 +20,8 @@ from stepseal.core.statement import read_statement, sign_statement
 from stepseal.core.step import parse_object
 
 if TYPE_CHECKING:  # An auditor's check loads no projection code.
-    from stepseal.projections.manifest import Snapshot
-    from stepseal.projections.replay import Stored
+    from stepseal.projections.store.manifest import Snapshot
+    from stepseal.projections.store.replay import Stored
 
 
 class _Proven(msgspec.Struct, forbid_unknown_fields=True):
@@ -90,7 +90,7 @@ def make_evidence(
     snapshot: "Snapshot", session_id: str, steps: "Stored", withhold: Collection[int], attester: Signer | None
 ) -> dict[str, Any]:
     """`steps` must be a verified session of the snapshot. Reads O(log n) nodes for each."""
-    from stepseal.projections.replay import Stored
+    from stepseal.projections.store.replay import Stored
 
     if unknown := sorted(set(withhold) - set(range(1, len(steps.entries) + 1))):
         raise InvalidInput(f"can't withhold step {unknown[0]}: the session has steps 1 to {len(steps.entries)}")

@@ -11,9 +11,9 @@ from stepseal.audit.findings import Problem
 from stepseal.core.control import Keyring
 from stepseal.core.errors import ProjectionAltered
 from stepseal.core.merkle import HASH_BYTES, node_count
-from stepseal.projections import segments
-from stepseal.projections.manifest import Snapshot
-from stepseal.projections.replay import Stored
+from stepseal.projections.store import segments
+from stepseal.projections.store.manifest import Snapshot
+from stepseal.projections.store.replay import Stored
 
 _CHUNK_BYTES = 2**22
 _USED = bytes(HASH_BYTES)

@@ -11,9 +11,9 @@ from stepseal.audit.projection_check import check_projection
 from stepseal.core.checkpoint import Checkpoint, origin, split_checkpoints
 from stepseal.core.control import Keyring
 from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput, ProjectionAltered
-from stepseal.projections import catalog
-from stepseal.projections.manifest import Snapshot
-from stepseal.stream.embedded import EmbeddedLog
+from stepseal.projections.store import catalog
+from stepseal.projections.store.manifest import Snapshot
+from stepseal.stream.embedded.log import EmbeddedLog
 from stepseal.stream.log import Log, Run
 
 _AS_OF = "The projection is of an earlier time: replay and SQL show no later step."

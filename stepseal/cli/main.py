@@ -10,18 +10,8 @@ from typing import Annotated
 import typer
 
 from stepseal import StepsealError
-from stepseal.cli import (
-    auditing,
-    demo,
-    governing,
-    importing,
-    investigating,
-    operating,
-    reading,
-    recording,
-    reproducing,
-    shell,
-)
+from stepseal.cli import shell
+from stepseal.cli.commands import access, audit, demo, experiments, imports, investigation, log, operations, reads
 from stepseal.core.text import as_text
 
 app = typer.Typer(
@@ -31,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # They would print local variables, which hold steps and keys.
 )
-for group in (demo, recording, importing, reading, investigating, reproducing, auditing, governing, operating):
+for group in (demo, log, imports, reads, investigation, experiments, audit, access, operations):
     group.register(app)
 
 

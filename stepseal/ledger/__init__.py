@@ -9,7 +9,7 @@ from stepseal.ledger.importing import Importing
 from stepseal.ledger.investigating import Investigating
 from stepseal.ledger.operating import Operating
 from stepseal.ledger.reproducing import Reproducing
-from stepseal.producers.session import in_thread
+from stepseal.producers.recorder.session import in_thread
 
 
 class Ledger(Governing, Reproducing, Investigating, Importing, Operating):
@@ -24,14 +24,14 @@ class Ledger(Governing, Reproducing, Investigating, Importing, Operating):
         A folder is made if `create` is true. `echo` prints each step to standard error.
         docs/settings.md lists the other settings.
         """
-        from stepseal.ledger.backend import Backend
-        from stepseal.ledger.settings import Settings
+        from stepseal.backend.parts import Backend
+        from stepseal.settings import Settings
 
         read = Settings.read(ledger=None if location is None else os.fspath(location), **settings)
         if not read.ledger:
             raise ConfigurationError("say where the ledger is: give --ledger, or set STEPSEAL_LEDGER")
         if read.ledger.lower().startswith(("http://", "https://")):
-            from stepseal.ledger.remote import open_remote
+            from stepseal.client.remote import open_remote
 
             if read.branch:
                 raise ConfigurationError("a branch doesn't work through a server: unset STEPSEAL_BRANCH")

@@ -15,7 +15,7 @@ from stepseal.core.ids import split_audit_id
 from stepseal.core.values import jsonable
 from stepseal.ledger.approving import Awaiting
 from stepseal.ledger.consenting import Labels, Pen, Request
-from stepseal.producers.outgoing import Outgoing, prepare
+from stepseal.producers.publishers.outgoing import Outgoing, prepare
 
 if TYPE_CHECKING:
     from stepseal.core.recorded import RecordedStep, Trace
@@ -218,6 +218,6 @@ class Actor(Awaiting):
 
 
 def _named_sessions(options: Mapping[str, Any]) -> list[str] | None:
-    from stepseal.projections.filters import Filters
+    from stepseal.projections.sql.filters import Filters
 
     return Filters.read({"session": options.get("session")}).names.get("session")

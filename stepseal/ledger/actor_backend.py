@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from stepseal.access.gate import ACCESS, access_session
+from stepseal.backend.parts import Backend
 from stepseal.core.entry import parse_header
-from stepseal.ledger.backend import Backend
-from stepseal.ledger.gate import ACCESS, access_session
 
 if TYPE_CHECKING:
-    from stepseal.projections.manifest import Snapshot
+    from stepseal.projections.store.manifest import Snapshot
 
 MAX_WAITING_RECORDS = 64  # Each read goes through them all.
 
@@ -39,8 +39,8 @@ class ActorBackend(Backend):
 
     def _lacking_only_records(self, partition: int) -> Snapshot | None:
         """The partition as it is projected now, if all that follows in the log is a few access records."""
-        from stepseal.projections.manifest import Snapshot
-        from stepseal.projections.projector import is_anchor
+        from stepseal.projections.store.manifest import Snapshot
+        from stepseal.projections.store.projector import is_anchor
 
         snapshot = Snapshot.load(self.projection.folder / f"p{partition}", partition, self.log.keyring())
         if snapshot is None or snapshot.manifest.as_of_ms is not None:

@@ -12,7 +12,7 @@ from stepseal.core.errors import InvalidInput
 from stepseal.core.ids import audit_id as make_audit_id
 from stepseal.core.step import StepType
 from stepseal.ledger.reading import Reading
-from stepseal.producers.session import in_thread
+from stepseal.producers.recorder.session import in_thread
 
 if TYPE_CHECKING:
     from stepseal.core.recorded import RecordedStep
@@ -57,7 +57,7 @@ class Approving(Reading, Awaiting):
         import jiter
 
         from stepseal.access.scope import SQL
-        from stepseal.projections.filters import page
+        from stepseal.projections.sql.filters import page
 
         if status not in STATUSES:
             raise InvalidInput(f"a status is one of: {', '.join(STATUSES)}")

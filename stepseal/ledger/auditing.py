@@ -89,8 +89,8 @@ class Auditing(Reading):
         progress: Callable[[int], None] | None = None,
     ) -> int:
         """Make the projection again from the log. Returns how many entries it holds."""
-        from stepseal.projections.projection import Projection
-        from stepseal.stream.embedded import EmbeddedLog
+        from stepseal.projections.store.projection import Projection
+        from stepseal.stream.embedded.log import EmbeddedLog
 
         backend = self._backend
         own = backend.projection_folder()

@@ -8,7 +8,7 @@ from stepseal.core.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from stepseal.access.scope import Scope
-    from stepseal.ledger.backend import Backend
+    from stepseal.backend.parts import Backend
 
 
 class Base:

@@ -7,25 +7,27 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from stepseal.audit.rerun import Fork, readdressed
+from stepseal.backend.parts import Backend
 from stepseal.core.errors import InvalidInput, NotFound
 from stepseal.core.ids import MAX_ID_CHARS, split_audit_id
 from stepseal.ledger import Ledger
-from stepseal.ledger.backend import Backend
 from stepseal.ledger.reading import Reading
 from stepseal.ledger.reproducing import Reproducing, branch_in_use
-from stepseal.producers.session import current_diversion, diverted
-from stepseal.projections import branch_sql, catalog, query, tables
-from stepseal.projections.branches import Branch, BranchFolder
-from stepseal.projections.replay import Stored
+from stepseal.producers.recorder.session import current_diversion, diverted
+from stepseal.projections.branches import statements as branch_sql
+from stepseal.projections.branches.folder import Branch, BranchFolder
+from stepseal.projections.sql import query, tables
+from stepseal.projections.store import catalog
+from stepseal.projections.store.replay import Stored
+from stepseal.rerun.playback import Fork, readdressed
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
     from stepseal.core.recorded import RecordedStep, Trace
-    from stepseal.producers.outgoing import Outgoing
-    from stepseal.producers.receipt import Receipt
-    from stepseal.projections.query import Parameters
+    from stepseal.producers.publishers.outgoing import Outgoing
+    from stepseal.producers.publishers.receipt import Receipt
+    from stepseal.projections.sql.query import Parameters
 
 Rows = list[dict[str, Any]]
 BranchList = list[Branch]

@@ -18,8 +18,8 @@ from stepseal.ledger.writing import Writing
 
 if TYPE_CHECKING:
     from stepseal.ledger import Ledger
-    from stepseal.producers.outgoing import Outgoing
-    from stepseal.producers.receipt import Receipt
+    from stepseal.producers.publishers.outgoing import Outgoing
+    from stepseal.producers.publishers.receipt import Receipt
 
 _SUBJECTS = "SELECT DISTINCT subject_id FROM steps WHERE session_id IN (SELECT session_id FROM steps WHERE {})"
 
@@ -140,7 +140,7 @@ class Request:
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        from stepseal.projections.segments import groups
+        from stepseal.projections.store.segments import groups
 
         if view._scope and view._scope.grants and (chosen := list(set(session_ids))):
             wanted, subjects = pa.array(chosen), set()

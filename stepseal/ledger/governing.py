@@ -24,11 +24,11 @@ from stepseal.ledger.writing import Writing
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
+    from stepseal.access.gate import Gate
+    from stepseal.backend.parts import Backend
     from stepseal.ledger import Ledger
     from stepseal.ledger.actor import Actor
-    from stepseal.ledger.backend import Backend
-    from stepseal.ledger.gate import Gate
-    from stepseal.projections.manifest import Snapshot
+    from stepseal.projections.store.manifest import Snapshot
 
 _gates: WeakKeyDictionary[Backend, Gate] = WeakKeyDictionary()
 _gates_lock = threading.Lock()
@@ -145,7 +145,7 @@ class Governing(Approving, Auditing, Writing):
         self, *, subject_id: str | None = None, limit: int | None = None, offset: int = 0
     ) -> list[dict[str, Any]]:
         """Reads of subjects' data, and refusals, newest first."""
-        from stepseal.projections.filters import page
+        from stepseal.projections.sql.filters import page
 
         return self.query(
             "SELECT * FROM access_log WHERE $subject::VARCHAR IS NULL OR list_contains(subjects, $subject) "
@@ -179,7 +179,7 @@ class Governing(Approving, Auditing, Writing):
 
     @property
     def _gate(self) -> Gate:
-        from stepseal.ledger.gate import Gate
+        from stepseal.access.gate import Gate
 
         backend = self._backend
         with _gates_lock:

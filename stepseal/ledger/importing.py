@@ -30,7 +30,7 @@ class Importing(Reading, Writing):
 
         Bad lines are left out and listed in the report's `problems`. docs/importing.md explains the options.
         """
-        from stepseal.ledger.backend import Backend
+        from stepseal.backend.parts import Backend
         from stepseal.producers.importers.formats import Options
         from stepseal.producers.importers.load import import_file
 

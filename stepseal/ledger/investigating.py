@@ -21,11 +21,11 @@ from stepseal.ledger.writing import Writing
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-    from stepseal.projections.exporting import Target
-    from stepseal.projections.filters import Filters
-    from stepseal.projections.flags import Break
-    from stepseal.projections.manifest import Snapshot
-    from stepseal.projections.semantic import SemanticSettings, Vectors
+    from stepseal.projections.analysis.exports import Target
+    from stepseal.projections.analysis.flags import Break
+    from stepseal.projections.search.semantic import SemanticSettings, Vectors
+    from stepseal.projections.sql.filters import Filters
+    from stepseal.projections.store.manifest import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ class Investigating(Auditing, Writing):
         self, *, sort: str = "recent", limit: int | None = None, offset: int = 0, **filters: Any
     ) -> list[dict[str, Any]]:
         """The sessions that have a matching step: most "recent" first, or by "steps" or "duration"."""
-        from stepseal.projections import listings
-        from stepseal.projections.filters import page
+        from stepseal.projections.analysis import listings
+        from stepseal.projections.sql.filters import page
 
         with self._filtered(filters, "steps sessions") as (db, chosen):
             return listings.sessions(db, chosen, sort, page(limit, offset))
@@ -62,11 +62,12 @@ class Investigating(Auditing, Writing):
         **filters: Any,
     ) -> list[dict[str, Any]]:
         """Steps by their words and "quoted phrases", or else by meaning. The best come first."""
-        from stepseal.projections import search, words
-        from stepseal.projections.filters import Filters, page
-        from stepseal.projections.postings import Postings
-        from stepseal.projections.ranking import rank
-        from stepseal.projections.word_index import WordIndex
+        from stepseal.projections.search import hits as search
+        from stepseal.projections.search import words
+        from stepseal.projections.search.postings import Postings
+        from stepseal.projections.search.ranking import rank
+        from stepseal.projections.search.word_index import WordIndex
+        from stepseal.projections.sql.filters import Filters, page
 
         self._refuse_on_branch("search")
         text, paging, backend = jsonable(words.check_query(text)), page(limit, offset), self._backend
@@ -99,8 +100,8 @@ class Investigating(Auditing, Writing):
 
         `verify` also checks the log for CHAIN_BROKEN. By default that is done for named sessions and small ledgers.
         """
-        from stepseal.projections import flags
-        from stepseal.projections.filters import page
+        from stepseal.projections.analysis import flags
+        from stepseal.projections.sql.filters import page
 
         paging = page(limit, offset)
         with self._filtered(filters, "steps sessions flags") as (db, chosen):
@@ -109,14 +110,14 @@ class Investigating(Auditing, Writing):
 
     def analyze(self, *, terms: Sequence[str] = (), top: int = 20, **filters: Any) -> dict[str, Any]:
         """Outcomes, decisions, considerations, confidence, tokens, latency and tool errors; `top` rows of each."""
-        from stepseal.projections import analysis
+        from stepseal.projections.analysis import figures as analysis
 
         with self._filtered(filters, "steps sessions") as (db, chosen):
             return analysis.analyze(db, chosen, terms, top)
 
     def export(self, target: Target, format: str | None = None, *, progress: Progress = None, **filters: Any) -> int:
         """Stream steps to a path or a binary file as "jsonl", "csv" or "parquet". Returns how many."""
-        from stepseal.projections import exporting
+        from stepseal.projections.analysis import exports as exporting
 
         format = exporting.choose_format(target, format)
         with self._filtered(filters, "steps") as (db, chosen):
@@ -136,8 +137,8 @@ class Investigating(Auditing, Writing):
         **filters: Any,
     ) -> None:
         """Post new findings, and the rows of SQL `rules`, to a webhook until `stop` is set. See docs/alerts.md."""
-        from stepseal.projections.alerts import Alerts
-        from stepseal.projections.webhook import Webhook
+        from stepseal.projections.alerts.outbox import Alerts
+        from stepseal.projections.alerts.webhook import Webhook
 
         self._refuse_on_branch("watch")
         backend, webhook, stop, rules = self._backend, Webhook(url, secret), stop or threading.Event(), rules or {}
@@ -184,9 +185,9 @@ class Investigating(Auditing, Writing):
         self, *, into: str | Path | None = None, as_of: datetime | str | None = None, progress: Progress = None
     ) -> int:
         """Make the projection again from the log, with the indexes that it had. Returns how many entries it holds."""
-        from stepseal.projections import semantic
-        from stepseal.projections.projection import Projection
-        from stepseal.projections.word_index import WordIndex
+        from stepseal.projections.search import semantic
+        from stepseal.projections.search.word_index import WordIndex
+        from stepseal.projections.store.projection import Projection
 
         count, backend = super().rebuild(into=into, as_of=as_of, progress=progress), self._backend
         folder = backend.projection_folder() if into is None else Path(into).expanduser().resolve()
@@ -204,7 +205,7 @@ class Investigating(Auditing, Writing):
 
     def _tail(self, stop: threading.Event, last: int, **filters: Any) -> Iterator[dict[str, Any]]:
         """The `last` matching steps, then each new one until stopped."""
-        from stepseal.projections import listings
+        from stepseal.projections.analysis import listings
 
         self._refuse_on_branch("tail")
         starts: list[int] | None = None
@@ -221,8 +222,8 @@ class Investigating(Auditing, Writing):
 
     def _index_until(self, stop: threading.Event) -> None:
         """Keep the indexes up with what a projector has published. It never waits for them."""
-        from stepseal.projections import semantic
-        from stepseal.projections.word_index import WordIndex
+        from stepseal.projections.search import semantic
+        from stepseal.projections.search.word_index import WordIndex
 
         backend = self._backend
         embeds = bool(backend.settings.semantic) and semantic.installed()
@@ -249,15 +250,15 @@ class Investigating(Auditing, Writing):
             vectors.update(snapshots, wait_s=self._semantic().wait_s)
             vectors.define(db)
         if uses_flags:
-            from stepseal.projections import flags
+            from stepseal.projections.analysis import flags
 
             flags.define(db, flags.read_setting(flags.FlagSettings, "flags", given))
 
     @contextmanager
     def _filtered(self, filters: Mapping[str, Any], views: str) -> Iterator[tuple[DuckDBPyConnection, Filters]]:
         """A connection on which the named views will be read."""
-        from stepseal.projections.filters import Filters
-        from stepseal.projections.query import sql_errors
+        from stepseal.projections.sql.filters import Filters
+        from stepseal.projections.sql.query import sql_errors
 
         chosen = Filters.read(filters)
         with closing(self._connect(f"{views} sessions" if "outcome" in chosen.names else views)) as db, sql_errors():
@@ -265,7 +266,7 @@ class Investigating(Auditing, Writing):
 
     def _breaks(self, session_ids: Sequence[str] | None, asked: bool) -> list[Break]:
         """Unnarrowed on purpose: the listing keeps only the breaks of sessions that the reader may see."""
-        from stepseal.projections.flags import Break
+        from stepseal.projections.analysis.flags import Break
 
         if session_ids is None:
             entries = sum(each.manifest.rows for each in self._backend.projection.snapshots())
@@ -287,12 +288,12 @@ class Investigating(Auditing, Writing):
             raise InvalidInput(f"{what} works on the main ledger; on a branch, query `steps` or `flags` in SQL")
 
     def _semantic(self) -> SemanticSettings:
-        from stepseal.projections.flags import read_setting
-        from stepseal.projections.semantic import SemanticSettings
+        from stepseal.projections.analysis.flags import read_setting
+        from stepseal.projections.search.semantic import SemanticSettings
 
         return read_setting(SemanticSettings, "semantic", self._backend.settings.semantic)
 
     def _vectors(self) -> Vectors:
-        from stepseal.projections.semantic import Vectors
+        from stepseal.projections.search.semantic import Vectors
 
         return Vectors(self._backend.projection_folder(), self._semantic())

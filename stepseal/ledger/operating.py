@@ -12,9 +12,9 @@ _RATE_WINDOW_S = 60
 class Operating(Base):
     def status(self) -> dict[str, Any]:
         """Lag, rates, rejections and checkpoint age for each partition, as JSON data. Waits for no worker."""
-        from stepseal.projections.tally import tally
+        from stepseal.projections.store.tally import tally
         from stepseal.stream.activity import embedded_activity
-        from stepseal.stream.embedded import EmbeddedLog
+        from stepseal.stream.embedded.log import EmbeddedLog
 
         backend, problems = self._backend, list[str]()
         log, since_ms = backend.log, int((time.time() - _RATE_WINDOW_S) * 1000)

@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
     from stepseal.core.recorded import RecordedEntry, RecordedStep, Trace
-    from stepseal.projections.manifest import Snapshot
-    from stepseal.projections.query import Parameters
-    from stepseal.projections.replay import Stored
+    from stepseal.projections.sql.query import Parameters
+    from stepseal.projections.store.manifest import Snapshot
+    from stepseal.projections.store.replay import Stored
 
 
 class Reading(Base):
     def replay_session(self, session_id: str) -> Trace:
         """A session's steps in order, checked against its chain and a signed checkpoint."""
-        from stepseal.projections.replay import salvage
+        from stepseal.projections.store.replay import salvage
 
         try:
             return self._read_session(session_id)[0]
@@ -34,7 +34,7 @@ class Reading(Base):
 
     def replay(self, audit_id: str) -> RecordedStep:
         """One step, exactly as recorded. Raises IntegrityError if it was altered."""
-        from stepseal.projections.replay import replay_step
+        from stepseal.projections.store.replay import replay_step
 
         if not isinstance(audit_id, str):
             raise InvalidInput(f"an audit id is text, such as `receipt.audit_id`, not {type(audit_id).__name__}")
@@ -46,20 +46,20 @@ class Reading(Base):
 
     def query(self, sql: str, parameters: Parameters = None) -> list[dict[str, Any]]:
         """Run one SELECT over the views. Bind values with `?` or `$name`."""
-        from stepseal.projections.query import fetch, select
+        from stepseal.projections.sql.query import fetch, select
 
         with closing(self._connect(sql)) as db:
             return fetch(select(db, sql, parameters))
 
     def entries(self, after: str | None = None) -> Iterator[RecordedEntry]:
         """Every entry so far, verified, in order within each partition. `after` is an entry's `position`."""
-        from stepseal.projections import feed
+        from stepseal.projections.store import feed
 
         return feed.entries(self._backend.log, self._backend.snapshots(), after)
 
     def _read_session(self, session_id: str) -> tuple[Trace, Snapshot, Stored]:
-        from stepseal.projections.replay import Stored, check_session, compare_with_log
-        from stepseal.stream.embedded import EmbeddedLog
+        from stepseal.projections.store.replay import Stored, check_session, compare_with_log
+        from stepseal.stream.embedded.log import EmbeddedLog
 
         if not isinstance(session_id, str):
             raise InvalidInput(f"a session id is text, not {type(session_id).__name__}")
@@ -77,7 +77,7 @@ class Reading(Base):
         return trace, snapshot, stored
 
     def _missing(self, snapshot: Snapshot, what: str) -> NotFound | LogUnavailable:
-        from stepseal.ledger.backend import NO_WORKER
+        from stepseal.backend.parts import NO_WORKER
 
         if snapshot.partition in self._backend.behind:
             return LogUnavailable(f"{what} yet: {NO_WORKER}")
@@ -85,7 +85,8 @@ class Reading(Base):
 
     def _connect(self, sql: str = "") -> DuckDBPyConnection:
         """An up-to-date private database that can reach only the projection. `sql` is what will run on it."""
-        from stepseal.projections import catalog, query
+        from stepseal.projections.sql import query
+        from stepseal.projections.store import catalog
 
         snapshots, folder = self._backend.snapshots(), self._backend.projection.folder
         with query.sql_errors():

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any, cast
 from stepseal.core.errors import InvalidInput, NotFound
 from stepseal.ledger.auditing import Auditing
 from stepseal.ledger.writing import Writing
-from stepseal.producers.session import current_diversion
+from stepseal.producers.recorder.session import current_diversion
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-    from stepseal.audit.rerun import Rerun
-    from stepseal.audit.what_if import Policy
     from stepseal.core.recorded import RecordedStep, Trace
     from stepseal.ledger import Ledger
     from stepseal.ledger.branches import Branches, BranchLedger
     from stepseal.ledger.tables import Tables
-    from stepseal.producers.outgoing import Outgoing
-    from stepseal.producers.receipt import Receipt
-    from stepseal.projections.manifest import Snapshot
-    from stepseal.projections.tables import Versions
+    from stepseal.producers.publishers.outgoing import Outgoing
+    from stepseal.producers.publishers.receipt import Receipt
+    from stepseal.projections.sql.tables import Versions
+    from stepseal.projections.store.manifest import Snapshot
+    from stepseal.rerun.playback import Rerun
+    from stepseal.rerun.what_if import Policy
 
 branch_in_use: ContextVar[BranchLedger | None] = ContextVar("stepseal_branch", default=None)
 
@@ -33,7 +33,7 @@ branch_in_use: ContextVar[BranchLedger | None] = ContextVar("stepseal_branch", d
 class Reproducing(Auditing, Writing):
     def rerun(self, session_id: str) -> Rerun:
         """A block in which recorded calls get their recorded results. It calls no tool or model and writes nothing."""
-        from stepseal.audit.rerun import Rerun
+        from stepseal.rerun.playback import Rerun
 
         return Rerun(self._verified(session_id), self.log_step)
 
@@ -46,7 +46,7 @@ class Reproducing(Auditing, Writing):
         into: str | None = None,
     ) -> Rerun:
         """A re-run that goes live after step `at`, or after the results in `replace`, as the new session `into`."""
-        from stepseal.audit.rerun import Fork
+        from stepseal.rerun.playback import Fork
 
         trace = self._verified(session_id)
         into = f"{session_id[:240]}.fork-{os.urandom(4).hex()}" if into is None else into
@@ -58,14 +58,14 @@ class Reproducing(Auditing, Writing):
 
     def diff(self, a: str, b: str) -> dict[str, Any]:
         """Where two sessions part, as JSON data."""
-        from stepseal.audit.difference import diff_sessions
+        from stepseal.rerun.difference import diff_sessions
 
         return diff_sessions(self._verified(a), self._verified(b))
 
     def what_if(self, session_id: str, policy: Policy, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Each recorded decision beside what `policy(input, context)` gives, as JSON data. Writes nothing."""
-        from stepseal.audit import what_if
-        from stepseal.audit.overrides import Overrides
+        from stepseal.rerun import what_if
+        from stepseal.rerun.overrides import Overrides
 
         what_if.check_policy(policy)
         changes = Overrides(overrides or {})
@@ -86,8 +86,8 @@ class Reproducing(Auditing, Writing):
         **filters: Any,
     ) -> dict[str, Any]:
         """`what_if` for every session that `sessions(**filters)` lists, with counts of what would flip."""
-        from stepseal.audit import what_if
-        from stepseal.audit.overrides import Overrides
+        from stepseal.rerun import what_if
+        from stepseal.rerun.overrides import Overrides
 
         what_if.check_policy(policy)
         ledger = cast("Ledger", self)
@@ -129,12 +129,12 @@ class Reproducing(Auditing, Writing):
         return branch if branch._main._backend.log.keyring().ledger == self._backend.log.keyring().ledger else None
 
     def _verified(self, session_id: str) -> Trace:
-        from stepseal.audit.rerun import require_valid
+        from stepseal.rerun.playback import require_valid
 
         return require_valid(self.replay_session(session_id))
 
     def _table_versions(self) -> Versions:
-        from stepseal.projections import tables
+        from stepseal.projections.sql import tables
 
         if branch := self._branch:
             return branch.branches._versions(branch._live_branch())
@@ -153,7 +153,7 @@ class Reproducing(Auditing, Writing):
         return branch.branches._connect(branch._opened.branch_id, sql)
 
     def _define(self, db: DuckDBPyConnection, snapshots: Sequence[Snapshot], sql: str) -> None:
-        from stepseal.projections import tables
+        from stepseal.projections.sql import tables
 
         tables.define(db, tables.versions(self._backend.controls.read(snapshots[0])), self._reach(sql))
         self._define_others(db, snapshots, sql)

@@ -13,8 +13,8 @@ from stepseal.core.errors import InvalidInput, NotFound
 from stepseal.core.ids import split_audit_id
 from stepseal.core.step import MAX_STEP_BYTES
 from stepseal.core.values import dumps, jsonable, to_datetime
-from stepseal.producers.session import current_diversion
-from stepseal.projections import tables
+from stepseal.producers.recorder.session import current_diversion
+from stepseal.projections.sql import tables
 
 if TYPE_CHECKING:
     from stepseal.ledger.reproducing import Reproducing
@@ -96,8 +96,8 @@ def _read(source: Any, encoding: str | None, decimal: str | None) -> tuple[Rows,
 
 def _typed_rows(version: tables.Version, limit: int | None = None) -> Rows:
     """As a query would give them."""
-    from stepseal.projections.catalog import _duckdb
-    from stepseal.projections.query import fetch, sql_errors
+    from stepseal.projections.sql.query import fetch, sql_errors
+    from stepseal.projections.store.catalog import _duckdb
 
     with closing(_duckdb(":memory:")) as db, sql_errors():
         tables.create(db, "loaded", version)

@@ -10,11 +10,11 @@ from stepseal.core.errors import InvalidInput
 from stepseal.core.step import Step, parse_object
 from stepseal.core.text import step_line
 from stepseal.ledger.base import Base
-from stepseal.producers.outgoing import Outgoing, prepare
-from stepseal.producers.session import Session, in_thread
+from stepseal.producers.publishers.outgoing import Outgoing, prepare
+from stepseal.producers.recorder.session import Session, in_thread
 
 if TYPE_CHECKING:
-    from stepseal.producers.receipt import Receipt
+    from stepseal.producers.publishers.receipt import Receipt
     from stepseal.stream.sequencer import Outcome
 
 

@@ -12,13 +12,14 @@ from starlette.exceptions import HTTPException
 from stepseal.core.errors import ConfigurationError, StepsealError
 from stepseal.core.step import PublishedStep
 from stepseal.ledger import Ledger
-from stepseal.ledger.intake import Intake
-from stepseal.ledger.sandbox import Sandbox, SqlLimits
-from stepseal.server import governing, reading, traces, viewer, writing
-from stepseal.server.guard import GuardedRoute
+from stepseal.server.admission import GuardedRoute
+from stepseal.server.intake import Intake
 from stepseal.server.limits import REQUESTS_PER_S, RateLimit
 from stepseal.server.responses import error_response, respond
-from stepseal.server.viewer_login import Logins
+from stepseal.server.routes import administration, reads, steps, traces
+from stepseal.server.sandbox import Sandbox, SqlLimits
+from stepseal.server.viewer import pages
+from stepseal.server.viewer.login import Logins
 
 
 def create_app(
@@ -66,10 +67,17 @@ def create_app(
     def openapi() -> Response:
         return respond(_with_step_schema(app.openapi()))
 
-    for router in (writing.router, traces.router, reading.router, governing.approvals, governing.admin, described):
+    for router in (
+        steps.router,
+        traces.router,
+        reads.router,
+        administration.approvals,
+        administration.admin,
+        described,
+    ):
         app.include_router(router)
     app.state.logins = Logins()
-    for router in viewer.routers:
+    for router in pages.routers:
         app.include_router(router)
     return app
 

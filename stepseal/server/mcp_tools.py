@@ -10,12 +10,12 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field, SkipValidation, WithJsonSchema
 
+from stepseal.client.remote import RemoteLedger
 from stepseal.core.errors import InvalidInput, StepsealError
 from stepseal.core.step import StepType
 from stepseal.core.values import jsonable
 from stepseal.ledger import Ledger
 from stepseal.ledger.actor import Actor
-from stepseal.ledger.remote import RemoteLedger
 
 _WITHOUT_TOKEN = "mcp"
 _INSTRUCTIONS = (

@@ -6,9 +6,9 @@ from itertools import count
 import pytest
 
 from stepseal import AccessDenied, ConsentRequired, InvalidInput, Ledger, NotFound, verify_evidence
+from stepseal.access.gate import access_session
 from stepseal.access.policy import Grant
 from stepseal.core.values import dumps
-from stepseal.ledger.gate import access_session
 from tests.sites import step
 
 EVERYTHING = "ingest,query,replay"

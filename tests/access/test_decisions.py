@@ -7,7 +7,7 @@ import pytest
 
 from stepseal import AccessDenied, AlreadyDecided, InvalidInput, verify_evidence
 from stepseal.access.decisions import decision_step, human_decisions
-from stepseal.producers.outgoing import Outgoing, prepare
+from stepseal.producers.publishers.outgoing import Outgoing, prepare
 from tests.sites import step
 
 

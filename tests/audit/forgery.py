@@ -83,7 +83,7 @@ def put_back(original, partitions, folder):
 
 def _write_embedded(file, items):
     with closing(sqlite3.connect(file)) as db:
-        db.executescript((Path(stepseal.stream.__file__).parent / "sql/embedded.sql").read_text())
+        db.executescript((Path(stepseal.stream.__file__).parent / "embedded/sql/schema.sql").read_text())
         size = 0
         for item in items:
             if isinstance(item, Entry):

@@ -29,7 +29,7 @@ MERGE_STAGES = ["merge", "write", "retire", "publish", "_publish_catalog", "swee
 
 def _die_while_merging(stage, lines):
     from stepseal import Ledger
-    from stepseal.projections import compaction, manifest, projection, projector, segments
+    from stepseal.projections.store import compaction, manifest, projection, projector, segments
 
     def count_down(frame):
         nonlocal lines

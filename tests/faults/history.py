@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from stepseal.audit.verify import verify
 from stepseal.core.checkpoint import Checkpoint
-from stepseal.projections.projection import Projection
+from stepseal.projections.store.projection import Projection
 from tests.sites import step
 
 

@@ -17,7 +17,7 @@ import duckdb
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from stepseal import LogUnavailable, NotFound
-from stepseal.projections import compaction
+from stepseal.projections.store import compaction
 from stepseal.stream.kafka.records import runs
 from tests.faults import writer
 from tests.faults.crashing import MERGE_STAGES

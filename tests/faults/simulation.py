@@ -7,7 +7,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 from stepseal import LogUnavailable
-from stepseal.projections.projection import Projection
+from stepseal.projections.store.projection import Projection
 from stepseal.stream.kafka.records import checkpoint_value, entry_value, runs
 from stepseal.stream.keys import KeyFolder, genesis_entry
 from stepseal.stream.sealer import Sealer

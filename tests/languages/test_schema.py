@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 from stepseal import InvalidInput
 from stepseal.core.ids import CONTROL_SESSION
 from stepseal.core.step import PublishedStep, check_step
-from stepseal.producers.outgoing import prepare
+from stepseal.producers.publishers.outgoing import prepare
 from tests.sites import step
 
 PATH = Path(__file__).parents[2] / "docs" / "step.schema.json"

@@ -150,7 +150,7 @@ def test_an_expired_branch_is_gone_with_its_files(embedded, tmp_path, monkeypatc
             return datetime.now(zone) + timedelta(hours=1, seconds=1)
 
     with Ledger.open(tmp_path / "ledger", branch=branch) as on_branch:
-        monkeypatch.setattr("stepseal.projections.branches.datetime", Later)
+        monkeypatch.setattr("stepseal.projections.branches.folder.datetime", Later)
         with pytest.raises(NotFound, match="expired"):
             on_branch.log_step(**step())
     assert embedded.branches.list() == [] and not list(tmp_path.rglob(f"{branch}*"))

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from stepseal import Ledger, LogUnavailable
+from stepseal.stream.embedded.read_only import ReadOnlyLog
 from stepseal.stream.keys import KeyFolder
-from stepseal.stream.read_only import ReadOnlyLog
 from tests.sites import step
 
 OBEYING_PERMISSIONS = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []

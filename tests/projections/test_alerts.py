@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from stepseal import ConfigurationError, InvalidInput, Ledger, LogUnavailable
-from stepseal.projections import webhook
+from stepseal.projections.alerts import webhook
 from tests.sites import step
 
 KEY = b"0123456789abcdef0123"

@@ -1,7 +1,7 @@
 import pytest
 
 from stepseal import Ledger
-from stepseal.ledger.sandbox import SqlLimits
+from stepseal.server.sandbox import SqlLimits
 from tests.server.running import running
 from tests.sites import step
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from stepseal import NotFound
-from stepseal.ledger.intake import Intake
+from stepseal.server.intake import Intake
 from tests.server.running import running
 
 JSON = {"Content-Type": "application/json"}

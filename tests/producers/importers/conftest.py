@@ -6,7 +6,7 @@ import pytest
 
 from stepseal.producers.importers.formats import Findings, Found, Options, file_steps
 from stepseal.producers.importers.source import read_records
-from stepseal.producers.outgoing import prepare
+from stepseal.producers.publishers.outgoing import prepare
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from stepseal.producers.otlp.history import History
 from stepseal.producers.otlp.mapping import TraceMemory, trace_steps
-from stepseal.producers.outgoing import prepare
+from stepseal.producers.publishers.outgoing import prepare
 from tests.producers.otlp.traces import ASK, CONTENTS, TURN, agent, calls, model, returns, says, span, tool
 
 

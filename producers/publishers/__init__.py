@@ -1,0 +1,1 @@
+"""Handing steps to a log: embedded, on Kafka, or through a spool."""

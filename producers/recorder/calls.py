@@ -1,0 +1,176 @@
+"""One call of a tool or a model: logged before it runs, then answered live or from a recording."""
+
+import logging
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn
+
+from stepseal.core.errors import InvalidInput, StepsealError
+from stepseal.core.recorded import RecordedStep
+from stepseal.producers.publishers.outgoing import Outgoing
+from stepseal.producers.publishers.receipt import Receipt
+from stepseal.producers.recorder.results import decode_exception, encode_exception
+from stepseal.producers.recorder.session import Session, any_session_open, current_diversion, current_session, diverted
+
+logger = logging.getLogger(__name__)
+
+TOOL_START, MODEL_CALL, MODEL_RESULT = "tool_start", "model_call", "model_result"
+LIVE: Any = object()  # In place of a replacement, where there is none.
+
+_CANCEL_PATIENCE_S = 5
+_running: ContextVar["Call | None"] = ContextVar("stepseal_call", default=None)
+_warned: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a recording has for a call. Without a result or a replacement, the call is to run live."""
+
+    call: RecordedStep
+    result: RecordedStep | None = None
+    replacement: Any = LIVE
+
+
+class Playback(ABC):
+    """What the recorder needs of a re-run, which lives in a layer above it."""
+
+    _entered: ClassVar[list["Playback"]] = []  # In any thread.
+    session: Session
+
+    @abstractmethod
+    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
+
+    @abstractmethod
+    def _answer(self, kind: str, name: str, arguments: Any, asked: Any, within: RecordedStep | None) -> Answer | None:
+        """`within` is the recorded call that this one is made from. Raises if the run has diverged."""
+
+    @abstractmethod
+    def _fail(self, step: RecordedStep, why: str) -> NoReturn: ...
+
+
+def recording_session(name: str) -> Session | None:
+    """Where a call made here is to be logged."""
+    session, diversion = current_session(), current_diversion()
+    if session or isinstance(diversion, Playback):
+        return session or diversion.session  # type: ignore[union-attr]
+    how = "a thread does not inherit the block, so hand it session.carry(function)"
+    if Playback._entered and diversion is None:
+        raise InvalidInput(f"{name} was called outside any session during a re-run, and was not run: {how}")
+    if any_session_open() and threading.current_thread() is not threading.main_thread() and name not in _warned:
+        _warned.add(name)
+        logger.warning("%s was called outside any session, and was not recorded: %s", name, how)
+    return None
+
+
+class Call:
+    """Making one logs it. `step_type` is that of its first step."""
+
+    def __init__(self, session: Session, step_type: str, content: Any, name: str, **fields: Any) -> None:
+        self.session = session
+        self._is_model = step_type == MODEL_CALL
+        self._diversion = current_diversion() or session._diversion
+        self.requests = session._requests
+        self._step_id = os.urandom(16).hex()
+        self._recorder = {"recorder": "http"} if self._is_model else {"recorder": "function", "tool": name}
+        self._shared = {"name": name, "tool_call_id": fields.pop("tool_call_id", None)}
+        self._answer: Answer | None = None
+
+        outer = _running.get()
+        if outer and (outer.session.session_id != session.session_id or outer._diversion is not self._diversion):
+            outer = None
+        metadata = self._recorder | fields.pop("metadata", {}) | ({"within": outer._step_id} if outer else {})
+        if isinstance(self._diversion, Playback):
+            within = outer._answer.call if outer and outer._answer else None
+            kind = "model" if self._is_model else "tool"
+            self._answer = self._diversion._answer(kind, name, fields["input"], metadata.get("asked"), within)
+        self.log(step_type, content, step_id=self._step_id, metadata=metadata, **self._shared, **fields)
+        self._began = time.perf_counter()
+        # Whether a plain function handed back a coroutine, as it must again in a re-run.
+        self.awaited = bool(self._answer and self._answer.result and self._answer.result.metadata.get("awaited"))
+
+    @property
+    def answer(self) -> Answer | None:
+        """None if the call is to run live."""
+        answer = self._answer
+        return answer if answer and (answer.result or answer.replacement is not LIVE) else None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Logs an exception as the call's result. Calls made inside are marked as part of this one."""
+        token = _running.set(self)
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            raise
+        finally:
+            _running.reset(token)
+
+    def log(self, step_type: str, content: Any, metadata: dict[str, Any], **fields: Any) -> None:
+        """A stream may end in another thread than it began in, so the destination is the one at the start."""
+        inherited = self.session._defaults.get("metadata") or {}
+        with diverted(self._diversion):
+            self.session._write(step_type, content, metadata=inherited | metadata, **fields)
+
+    def finish(self, content: Any, metadata: dict[str, Any], metrics: Any = None, **fields: Any) -> None:
+        step_type = MODEL_RESULT if self._is_model else "tool_result"
+        fields |= self._shared | {"parent_id": self._step_id}
+        if self.awaited:
+            metadata = metadata | {"awaited": True}
+        if answer := self.answer:  # No time or tokens were spent.
+            replaced = answer.replacement is not LIVE
+            metadata = metadata | {"replaced" if replaced else "replayed": (answer.result or answer.call).audit_id}
+        else:
+            fields["metrics"] = {**(metrics or {}), "latency_ms": round((time.perf_counter() - self._began) * 1e3, 3)}
+        try:
+            self.log(step_type, content, self._recorder | metadata, **fields)
+        except InvalidInput as error:  # The call has had its effects, so the caller must still get its result.
+            logger.warning("the result of %s could not be recorded: %s", self._shared["name"], error)
+            fields = {name: value for name, value in fields.items() if name not in ("output", "error")}
+            self.log(step_type, None, self._recorder | {"unrecorded": str(error)}, **fields)
+
+    def fail(self, error: BaseException, record: dict[str, Any] | None = None, **fields: Any) -> None:
+        record = record or encode_exception(error)
+        text = ": ".join(filter(None, (type(error).__name__, record["message"])))
+        try:
+            self.finish(text, {"exception": record}, error=text, **fields)
+        except StepsealError as failure:  # The call's own exception matters more.
+            error.add_note(f"stepseal could not record this error: {failure}")
+
+    def recorded_error(self) -> Exception | None:
+        """The exception that the answer holds, if any."""
+        assert self.answer
+        result, replacement = self.answer.result, self.answer.replacement
+        if replacement is not LIVE or result is None:
+            return replacement if isinstance(replacement, Exception) else None
+        if why := result.metadata.get("unrecorded"):
+            self.diverge(f"its result was not recorded: {why}")
+        if not (record := result.metadata.get("exception")):
+            return None
+        try:
+            if "builtins:Exception" in record["classes"]:
+                return decode_exception(record)
+        except (TypeError, LookupError):
+            self.diverge("its recorded exception is malformed")
+        return self.diverge(f"it was interrupted ({result.error}) and has no result")
+
+    async def wait_if_cancelled(self) -> None:
+        """A call that a timeout cancelled waits for the same timeout again."""
+        import asyncio
+
+        assert self.answer
+        result = self.answer.result
+        if self.answer.replacement is LIVE and result and (result.error or "").startswith("CancelledError"):
+            with self.running():
+                await asyncio.sleep((result.metrics or {}).get("latency_ms", 0) / 1e3 + _CANCEL_PATIENCE_S)
+        await asyncio.sleep(0)  # As a live call would, let other tasks run.
+
+    def diverge(self, why: str) -> NoReturn:
+        assert isinstance(self._diversion, Playback) and self._answer
+        self._diversion._fail(self._answer.call, why)

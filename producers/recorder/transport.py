@@ -1,0 +1,149 @@
+"""An HTTP transport that records model calls, and answers them in a re-run."""
+
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
+
+from stepseal.producers.recorder.calls import recording_session
+from stepseal.producers.recorder.exchange import Exchange
+
+if TYPE_CHECKING:
+    _Transport = Any  # Either library's transport, sync or async.
+else:
+    _Transport = object
+
+_DECODED = ("content-encoding", "content-length")
+
+
+class RecordingTransport(_Transport):  # type: ignore[misc]
+    """For a `Client` or `AsyncClient` of httpx or httpx2. `inner` sends; by default, the library's own transport."""
+
+    def __init__(self, inner: Any = None) -> None:
+        self._inner = inner
+        self._lock = threading.Lock()
+
+    def handle_request(self, request: Any) -> Any:
+        library = _library(request)
+        if not (session := recording_session(request.url.path)):
+            return self._sender(library.HTTPTransport).handle_request(request)
+        request.read()
+        exchange = Exchange(session, request)
+        if exchange.call.answer:
+            return _replayed(library, exchange)
+        try:
+            response = self._sender(library.HTTPTransport).handle_request(request)
+        except BaseException as error:
+            exchange.end(error)
+            raise
+        return _passed_on(library, exchange, response)
+
+    async def handle_async_request(self, request: Any) -> Any:
+        library = _library(request)
+        if not (session := recording_session(request.url.path)):
+            return await self._sender(library.AsyncHTTPTransport).handle_async_request(request)
+        await request.aread()
+        exchange = Exchange(session, request)
+        if exchange.call.answer:
+            await exchange.call.wait_if_cancelled()
+            return _replayed(library, exchange)
+        try:
+            response = await self._sender(library.AsyncHTTPTransport).handle_async_request(request)
+        except BaseException as error:
+            exchange.end(error)
+            raise
+        return _passed_on(library, exchange, response)
+
+    def _sender(self, default: Callable[[], Any]) -> Any:
+        with self._lock:
+            if self._inner is None:
+                self._inner = default()
+            return self._inner
+
+    def close(self) -> None:
+        if self._inner is not None:
+            self._inner.close()
+
+    async def aclose(self) -> None:
+        if self._inner is not None:
+            await self._inner.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+class _Tee:
+    """A response's body, handed on chunk by chunk as it comes, and logged when it ends."""
+
+    def __init__(self, exchange: Exchange, source: Any, error: Exception | None = None) -> None:
+        self._exchange, self._source, self._error = exchange, source, error
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for chunk in self._source.iter_bytes():
+                self._exchange.receive(chunk)
+                yield chunk
+            if self._error:
+                raise self._error
+        except BaseException as error:
+            self._exchange.end(None if isinstance(error, GeneratorExit) else error)
+            raise
+        self._exchange.end()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._source.aiter_bytes():
+                self._exchange.receive(chunk)
+                yield chunk
+            if self._error:
+                raise self._error
+        except BaseException as error:
+            self._exchange.end(None if isinstance(error, GeneratorExit) else error)
+            raise
+        self._exchange.end()
+
+    def close(self) -> None:
+        try:
+            self._exchange.end()
+        finally:
+            if not self._source.is_closed:
+                self._source.close()
+
+    async def aclose(self) -> None:
+        try:
+            self._exchange.end()
+        finally:
+            if not self._source.is_closed:
+                await self._source.aclose()
+
+
+def _library(request: Any) -> Any:
+    """httpx or httpx2: each accepts only its own responses."""
+    return sys.modules[type(request).__module__.partition(".")[0]]
+
+
+@cache
+def _tee_of(library: Any) -> type[_Tee]:
+    return type("Tee", (_Tee, library.SyncByteStream, library.AsyncByteStream), {})
+
+
+def _passed_on(library: Any, exchange: Exchange, source: Any, error: Exception | None = None) -> Any:
+    exchange.begin(source.status_code, source.headers)
+    headers = [(name, value) for name, value in source.headers.raw if name.decode().lower() not in _DECODED]
+    stream = _tee_of(library)(exchange, source, error)
+    return library.Response(source.status_code, headers=headers, stream=stream, extensions=source.extensions)
+
+
+def _replayed(library: Any, exchange: Exchange) -> Any:
+    status, headers, content, error = exchange.replay()
+    return _passed_on(library, exchange, library.Response(status, headers=headers, content=content), error)

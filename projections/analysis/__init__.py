@@ -1,0 +1,1 @@
+"""Listings, flags, figures and exports."""

@@ -1,0 +1,22 @@
+"""Figures over many sessions. sql/analysis.sql computes them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from stepseal.core.errors import InvalidInput
+from stepseal.core.values import jsonable
+from stepseal.projections.sql.filters import Filters, page, statement
+from stepseal.projections.sql.query import fetch
+
+_MAX_TERMS = 32
+
+
+def analyze(db: DuckDBPyConnection, filters: Filters, terms: Sequence[str], top: int) -> dict[str, Any]:
+    terms = [terms] if isinstance(terms, str) else list(terms)
+    if len(terms) > _MAX_TERMS or not all(isinstance(term, str) and term.strip() for term in terms):
+        raise InvalidInput(f"give up to {_MAX_TERMS} terms, each of them some text")
+    where, values = filters.where(db)
+    values |= {"terms": jsonable(list(dict.fromkeys(terms))), "top": page(top, 0)["limit"]}
+    return fetch(db.execute(statement("analysis", where), values))[0]

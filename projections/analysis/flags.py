@@ -1,0 +1,112 @@
+"""Red flags: their settings, and the listing. The built-in rules are in sql/views_flags.sql."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import duckdb
+from duckdb import DuckDBPyConnection
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from stepseal.core.errors import ConfigurationError, InvalidInput
+from stepseal.projections.sql.filters import Filters, statement
+from stepseal.projections.sql.query import fetch
+
+Model = TypeVar("Model", bound=BaseModel)
+RuleName = Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]{0,63}$")]
+_Count = Annotated[int, Field(ge=2, le=10**9)]
+_Amount = Annotated[float, Field(ge=0, le=1e9)]
+
+
+class Rule(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    sql: str
+    cause: str = "A rule of your own matched."
+    remedy: str = "Replay the session."
+
+
+class FlagSettings(BaseModel):
+    """docs/flags.md explains each. The thresholds' defaults are in the view, where stock clients get them too."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    loop_steps: _Count | None = None
+    tool_calls: _Count | None = None
+    similarity: Annotated[float, Field(gt=0, le=1)] | None = None
+    shallow_chars: _Amount | None = None
+    duration_factor: Annotated[float, Field(gt=1, le=1e9)] | None = None
+    min_duration_s: _Amount | None = None
+    low_confidence: Annotated[float, Field(ge=0, le=1)] | None = None
+    idle_s: _Amount | None = None
+    borderline: str | None = None
+    rules: dict[RuleName, Rule | str] = {}
+
+
+class Break(NamedTuple):
+    """A fault that verification found, and that SQL over the projection can't see."""
+
+    session_id: str
+    step_number: int
+    detail: str
+
+
+def read_setting(model: type[Model], name: str, given: Mapping[str, Any]) -> Model:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problems = "; ".join(f"{'.'.join(map(str, each['loc'][:3]))}: {each['msg']}" for each in error.errors())
+        raise ConfigurationError(f"bad setting `{name}`. {problems}") from None
+
+
+def one_select(db: DuckDBPyConnection, sql: str) -> str:
+    """A user's query, in a form that can stand in brackets."""
+    statements = db.extract_statements(sql)
+    if [each.type for each in statements] != [duckdb.StatementType.SELECT]:
+        raise duckdb.ParserException("it must be exactly one SELECT")
+    ends = [at for at, kind in duckdb.tokenize(sql) if kind == duckdb.token_type.operator and sql.encode()[at] == 0x3B]
+    return sql.encode()[: ends[0] if ends else None].decode() + "\n"
+
+
+def define(db: DuckDBPyConnection, settings: FlagSettings) -> None:
+    """Make the `flags` view follow the settings."""
+    for name, value in settings.model_dump(exclude={"rules"}, exclude_none=True).items():
+        db.execute(f"SET VARIABLE {name} = ?", [value])
+    parts, what = ["FROM query(flags_sql())"], "the borderline condition"
+    try:
+        if settings.borderline:
+            db.sql(one_select(db, f"FROM steps WHERE {settings.borderline}"))
+        for name, given in settings.rules.items():
+            rule, what = Rule(sql=given) if isinstance(given, str) else given, f"the rule {name}"
+            db.execute(f"SET VARIABLE rule_{name} = ?", [{"flag": name, "cause": rule.cause, "remedy": rule.remedy}])
+            sql = one_select(db, rule.sql)
+            columns = {column.lower() for column in db.sql(sql).columns}
+            if not columns >= {"session_id", "step_number"}:
+                raise duckdb.BinderException("it must select session_id and step_number")
+            detail = "detail" if "detail" in columns else "''"
+            db.execute(f"CREATE VIEW rule_{name} AS SELECT session_id, step_number, {detail} AS detail FROM ({sql})")
+            parts.append(statement("flag_rule").replace("{rule}", f"rule_{name}"))
+    except duckdb.Error as error:
+        raise ConfigurationError(f"bad setting `flags`. In {what}: {error}") from None
+    if settings.rules:
+        db.execute(f"CREATE OR REPLACE VIEW flags AS {' UNION ALL '.join(parts)}")
+
+
+def check_only(db: DuckDBPyConnection, where: str, values: dict[str, Any]) -> None:
+    """Spare the rules every session that has no step matching the condition."""
+    db.execute(f"CREATE TEMP TABLE checked_sessions AS SELECT DISTINCT session_id FROM steps WHERE {where}", values)
+    db.execute("CREATE TEMP VIEW checked_steps AS FROM steps SEMI JOIN checked_sessions USING (session_id)")
+    db.execute("SET VARIABLE checked_steps = 'checked_steps'")
+
+
+def findings(
+    db: DuckDBPyConnection, filters: Filters, flag: str | None, breaks: Sequence[Break], page: dict[str, int]
+) -> list[dict[str, Any]]:
+    if flag is not None:
+        known = [row[0] for row in db.execute(statement("flag_names")).fetchall()]
+        if (flag := str(flag).upper()) not in known:
+            raise InvalidInput(f"{flag!r:.70} is not a flag; the flags are {', '.join(known)}")
+    where, values = filters.where(db)
+    if filters:
+        check_only(db, where, values)
+    values |= page | {"flag": flag, "breaks": [each._asdict() for each in breaks]}
+    return fetch(db.execute(statement("findings", where), values))

@@ -1,0 +1,33 @@
+"""Sessions as a sorted list, and steps as they arrive."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from stepseal.core.errors import InvalidInput
+from stepseal.projections.sql.filters import Filters, statement
+from stepseal.projections.sql.query import fetch
+
+_SORTS = {"recent": "last_step_at", "steps": "step_count", "duration": "duration_s"}
+_BATCH_ROWS = 1000
+
+
+def sessions(db: DuckDBPyConnection, filters: Filters, sort: str, page: dict[str, int]) -> list[dict[str, Any]]:
+    if sort not in _SORTS:
+        raise InvalidInput(f"sessions can be sorted by {', '.join(_SORTS)}; not by {sort!r:.40}")
+    where, values = filters.where(db)
+    chosen = f"WHERE session_id IN (SELECT session_id FROM steps WHERE {where})" if filters else ""
+    order = f"ORDER BY {_SORTS[sort]} DESC, session_id LIMIT $limit OFFSET $offset"
+    return fetch(db.execute(f"FROM sessions {chosen} {order}", values | page))
+
+
+def steps_between(
+    db: DuckDBPyConnection, filters: Filters, starts: Sequence[int], ends: Sequence[int], last: int | None
+) -> Iterator[dict[str, Any]]:
+    """Each partition's steps from its start to its end, in order of arrival; or only the `last` of them."""
+    where, values = filters.where(db)
+    values |= {"starts": starts, "ends": ends, "first": min(starts), "last": last}
+    result = db.execute(statement("tail", where), values)
+    while rows := fetch(result, _BATCH_ROWS):
+        yield from rows

@@ -1,0 +1,1 @@
+"""Finding steps by their words or their meaning."""

@@ -1,0 +1,160 @@
+"""The word index: Parquet files, sorted by word, that list the steps holding each.
+
+It is read only to propose steps. What a search shows comes from the projection's own rows.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+import duckdb
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from filelock import FileLock
+
+from stepseal.core.errors import ConfigurationError
+from stepseal.projections.search import postings, words
+from stepseal.projections.search.postings import PARTITION_SHIFT
+from stepseal.projections.store.manifest import Snapshot
+from stepseal.projections.store.marks import Mark, steps_in
+from stepseal.projections.store.segments import FileName
+
+_FILE_STEPS = 65_536
+_FILE_BYTES = 64 * 2**20
+_MANIFEST = "words.json"  # Rename it whenever words are folded another way: that starts a new index.
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """Covers the entries from the end of the piece before it, up to its mark."""
+
+    mark: Mark
+    files: list[FileName]
+
+
+class WordIndex:
+    """One partition's. Any number of processes may update it; a lock makes them take turns."""
+
+    def __init__(self, snapshot: Snapshot, grace_s: float) -> None:
+        self.folder = snapshot.folder / "words"
+        self._snapshot, self._grace_s = snapshot, grace_s
+
+    def update(
+        self, progress: Callable[[int], None] | None = None, stop: threading.Event | None = None, anew: bool = False
+    ) -> list[Piece]:
+        """Cover at least the snapshot, unless stopped."""
+        snapshot = self._snapshot
+        pieces = self._load(snapshot)
+        if _end(pieces) == snapshot.manifest.rows and not anew:
+            return pieces
+        try:
+            self.folder.mkdir(exist_ok=True)
+            with FileLock(self.folder / "words.lock", poll_interval=0.01):
+                return self._extend(progress, stop, anew)
+        except OSError as error:
+            raise ConfigurationError(
+                f"can't write the word index in {self.folder}: {error}. "
+                "Free some space, or point STEPSEAL_PROJECTION at another folder"
+            ) from error
+
+    def _extend(self, progress: Callable[[int], None] | None, stop: threading.Event | None, anew: bool) -> list[Piece]:
+        snapshot = self._snapshot
+        # Someone with a newer snapshot may have been here, and their work must not look foreign.
+        snapshot = Snapshot.load(snapshot.folder, snapshot.partition, snapshot.genesis) or snapshot
+        pieces, rows = [] if anew else self._load(snapshot), snapshot.manifest.rows
+        while (start := _end(pieces)) < rows:
+            # A segment is in order of session, so it can only be read whole.
+            end = next((each.end for each in snapshot.manifest.segments if each.end - start >= _FILE_STEPS), rows)
+            fresh, kept = start, list(pieces)
+            # Small pieces are done again with the new steps, which keeps their number logarithmic.
+            while kept and start - _end(kept[:-1]) <= 2 * (end - start) and end - _end(kept[:-1]) <= _FILE_STEPS:
+                kept.pop()
+                start = _end(kept)
+            if (piece := self._write(snapshot, start, end, fresh, progress, stop)) is None:
+                break
+            pieces = [*kept, piece]
+            self._publish(pieces)
+        return pieces
+
+    def _load(self, snapshot: Snapshot) -> list[Piece]:
+        """The pieces that are still true of this snapshot."""
+        pieces = self._listed()
+        for number, piece in enumerate(pieces):
+            if not all((self.folder / name).exists() for name in piece.files):
+                del pieces[number:]
+                break
+        while pieces and not pieces[-1].mark.holds(snapshot):
+            pieces.pop()
+        return pieces
+
+    def _listed(self) -> list[Piece]:
+        try:
+            return msgspec.json.decode((self.folder / _MANIFEST).read_bytes(), type=list[Piece])
+        except (FileNotFoundError, ValueError):
+            return []
+
+    def _write(
+        self,
+        snapshot: Snapshot,
+        start: int,
+        end: int,
+        fresh: int,
+        progress: Callable[[int], None] | None,
+        stop: threading.Event | None,
+    ) -> Piece | None:
+        files = []
+        rows = steps_in(snapshot, start, end, ["content", "content_is_json", "reasoning"])
+        # One thread, to leave the other cores to ingestion.
+        with closing(duckdb.connect(config={"temp_directory": "", "threads": 1})) as db:
+            db.execute("SET enable_progress_bar = false")
+            for texts in _batches(_folded(each, snapshot.partition) for each in rows):
+                if stop and stop.is_set():
+                    return None
+                path = self.folder / f"{start}-{end}-{secrets.token_hex(4)}.parquet"
+                postings.write(db, path, texts)
+                files.append(path.name)
+                if progress:
+                    first_new = (snapshot.partition << PARTITION_SHIFT) + fresh
+                    progress(pc.sum(pc.greater_equal(texts["key"], first_new)).as_py())
+        return Piece(Mark.at(snapshot, end), files)
+
+    def _publish(self, pieces: list[Piece]) -> None:
+        live = {name for piece in pieces for name in piece.files}
+        for name in {name for piece in self._listed() for name in piece.files} - live:
+            with suppress(FileNotFoundError):
+                (self.folder / name).touch()  # Its grace period starts now.
+        draft = self.folder / "words.new"
+        draft.write_bytes(msgspec.json.encode(pieces))
+        draft.replace(self.folder / _MANIFEST)
+        for path in self.folder.glob("*.parquet"):
+            if path.name not in live and path.stat().st_mtime <= time.time() - self._grace_s:
+                path.with_suffix(postings.STEPS_SUFFIX).unlink(missing_ok=True)
+                path.unlink()
+
+    def paths(self, pieces: Iterable[Piece]) -> list[Path]:
+        return [self.folder / name for piece in pieces for name in piece.files]
+
+
+def _end(pieces: list[Piece]) -> int:
+    return pieces[-1].mark.size if pieces else 0
+
+
+def _folded(steps: pa.Table, partition: int) -> pa.Table:
+    columns = (steps[name].to_pylist() for name in ("content", "content_is_json", "reasoning"))
+    folded = pa.array([words.fold(words.searched_text(*step)).strip() for step in zip(*columns, strict=True)])
+    key = pc.add(steps["entry_index"], partition << PARTITION_SHIFT)
+    return pa.table({"key": key, "session_id": steps["session_id"], "words": pc.ascii_split_whitespace(folded)})
+
+
+def _batches(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held: list[pa.Table] = []
+    for table in tables:
+        held.append(table)
+        if sum(map(len, held)) >= _FILE_STEPS or sum(each.nbytes for each in held) >= _FILE_BYTES:
+            yield pa.concat_tables(held)
+            held = []
+    if held:
+        yield pa.concat_tables(held)

@@ -1,0 +1,1 @@
+"""SQL over the projection: the views, users' queries, filters and reference tables."""

@@ -1,0 +1,1 @@
+"""Segments and their manifests. Nothing outside this package knows where they lie."""

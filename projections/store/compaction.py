@@ -1,0 +1,61 @@
+"""Which segments to merge, and when replaced files may go."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+
+from stepseal.projections.store.manifest import Manifest
+from stepseal.projections.store.segments import Segment
+
+MIN_INPUTS = 8
+MAX_INPUTS = 10  # A merge holds up to two row groups of each in memory.
+MAX_MERGED_ROWS = 4_000_000
+MAX_SMALL_SEGMENTS = 32  # After the last large one.
+_SMALL_ROWS = MAX_MERGED_ROWS // MIN_INPUTS
+_GROWTH = 6  # Each rewrite of a row puts it in a segment at least this many times larger.
+
+
+def choose(segments: Sequence[Segment]) -> Sequence[Segment]:
+    """Neighbours that are worth merging now, or none."""
+    windows = [
+        window
+        for count in range(min(MAX_INPUTS, len(segments)), MIN_INPUTS - 1, -1)
+        for start in range(len(segments) - count + 1)
+        if _rows(window := segments[start : start + count]) <= MAX_MERGED_ROWS
+    ]
+    for window in windows:
+        if max(segment.rows for segment in window) * _GROWTH <= _rows(window):
+            return window
+    # Sizes can alternate so that no window is even; the count must stay bounded all the same.
+    for small, neighbours in groupby(segments, lambda segment: segment.rows < _SMALL_ROWS):
+        run = list(neighbours)
+        # Small segments behind a large one get no more neighbours, so waiting would not help them.
+        if small and len(run) > (MAX_SMALL_SEGMENTS if run[-1] is segments[-1] else 1):
+            starts = range(max(len(run) - MIN_INPUTS, 0) + 1)
+            return min((run[start : start + MIN_INPUTS] for start in starts), key=_rows)
+    return ()
+
+
+def _rows(window: Sequence[Segment]) -> int:
+    return window[-1].end - window[0].start
+
+
+def retire(folder: Path, old: Manifest, new: Manifest) -> None:
+    """Start the grace period of files that `new` drops. Their modification time records it."""
+    for name in _names(old) - _names(new):
+        with suppress(FileNotFoundError):
+            (folder / name).touch()
+
+
+def sweep(folder: Path, manifest: Manifest, grace_s: float) -> None:
+    """Delete retired files, and those that a killed process left. Needs both of the partition's locks."""
+    live, cutoff = _names(manifest), time.time() - grace_s
+    for path in folder.iterdir():
+        if path.suffix in (".parquet", ".tree") and path.name not in live and path.stat().st_mtime <= cutoff:
+            path.unlink()
+
+
+def _names(manifest: Manifest) -> set[str]:
+    return {manifest.tree, *(segment.name for segment in manifest.segments)}

@@ -1,0 +1,118 @@
+"""A projection folder: a projector for each partition, and the catalog over them all."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
+from stepseal.projections.store import catalog, compaction
+from stepseal.projections.store.manifest import Snapshot
+from stepseal.projections.store.projector import Progress, Projector
+from stepseal.stream.log import Log
+
+logger = logging.getLogger(__name__)
+
+_FOLLOW_INTERVAL_S = 0.4
+_SWEEP_INTERVAL_S = 30
+
+
+class Projection:
+    def __init__(self, log: Log, folder: Path, grace_s: float) -> None:
+        self.folder = folder
+        self._log = log
+        self._projectors = [
+            Projector(log, folder / f"p{partition}", partition, grace_s)
+            for partition in range(log.keyring().partitions)
+        ]
+        self._caught_up: dict[int, tuple[int, Snapshot]] = {}  # With the log's end at that time.
+
+    def snapshots(self) -> list[Snapshot]:
+        """What is published now, without catching up."""
+        return [snapshot for projector in self._projectors if (snapshot := projector.load())]
+
+    def catch_up(self, partitions: Iterable[int] | None = None, progress: Progress | None = None) -> list[Snapshot]:
+        with self._disk_errors():
+            snapshots = self._project(partitions, progress)
+            for number, snapshot in enumerate(snapshots):
+                projector = self._projectors[snapshot.partition]
+                if compaction.choose(snapshot.manifest.segments) and projector.compact(self._publish_catalog):
+                    snapshots[number] = projector.load() or snapshot
+            self._publish_catalog()
+        return snapshots
+
+    def rebuild(self, as_of_ms: int | None = None, progress: Progress | None = None) -> list[Snapshot]:
+        with self._disk_errors():
+            snapshots = [projector.rebuild(as_of_ms, progress) for projector in self._projectors]
+            catalog.publish(self.folder, self.snapshots, force=True)
+        return snapshots
+
+    def follow(
+        self,
+        stop: threading.Event,
+        partitions: Iterable[int] | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Keep up with the log until stopped. `progress` is called in every round that reaches the log."""
+        chosen = self._chosen(partitions)
+        swept_at = time.monotonic()
+        # Merging runs beside projecting, so a long merge delays no step.
+        with ThreadPoolExecutor(1, "compaction") as pool, self._disk_errors():
+            merging: Future[None] = pool.submit(self._tidy, chosen, True)
+            while not stop.is_set():
+                began = time.monotonic()
+                try:
+                    self._project(chosen, progress)
+                except (LogUnavailable, NotFound) as error:  # A broker that is starting may not know the topic.
+                    logger.warning("%s; trying again", error)
+                    stop.wait(1)
+                    continue
+                self._publish_catalog()
+                if progress:
+                    progress(0)
+                if merging.done():
+                    merging.result()
+                    sweep = began - swept_at > _SWEEP_INTERVAL_S
+                    swept_at = began if sweep else swept_at
+                    merging = pool.submit(self._tidy, chosen, sweep)
+                stop.wait(began + _FOLLOW_INTERVAL_S - time.monotonic())
+
+    def _tidy(self, partitions: list[int], sweep: bool) -> None:
+        for partition in partitions:
+            self._projectors[partition].compact(self._publish_catalog)
+            if sweep:
+                self._projectors[partition].sweep()
+
+    def _project(self, partitions: Iterable[int] | None, progress: Progress | None) -> list[Snapshot]:
+        ends, snapshots = self._log.ends(), []
+        for partition in self._chosen(partitions):
+            projector = self._projectors[partition]
+            snapshot = projector.load()
+            if snapshot is None or self._caught_up.get(partition) != (ends[partition], snapshot):
+                snapshot = projector.catch_up(progress)
+                self._caught_up[partition] = ends[partition], snapshot
+            snapshots.append(snapshot)
+        return snapshots
+
+    def _chosen(self, partitions: Iterable[int] | None) -> list[int]:
+        every = range(len(self._projectors))
+        chosen = list(every if partitions is None else partitions)
+        if not set(chosen) <= set(every):
+            raise ConfigurationError(f"the ledger's partitions are 0 to {every[-1]}")
+        return chosen
+
+    def _publish_catalog(self) -> None:
+        catalog.publish(self.folder, self.snapshots)
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ConfigurationError(
+                f"can't write the projection in {self.folder}: {error}. The log is unharmed; "
+                "free some space, or point STEPSEAL_PROJECTION at another folder"
+            ) from error

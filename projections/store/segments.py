@@ -1,0 +1,178 @@
+"""Segments: immutable Parquet files of consecutive entries, sorted by session."""
+
+import secrets
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from stepseal.core.errors import ProjectionAltered
+from stepseal.projections.store.columns import SCHEMA
+from stepseal.stream.keys import sync
+
+# A replay decodes one whole group, so groups are small; an analyst's scan pays a little for each.
+GROUP_ROWS = 4096
+GROUP_BYTES = 16 * 2**20
+_MERGE_ROWS = 512  # From each input at a time, since sorting copies them twice.
+
+SORT_KEYS = [("session_id", "ascending"), ("entry_index", "ascending")]
+_REPEATING = ["partition", "kind", "session_id", "agent_id", "step_type", "stage", "name", "attested_by"]
+_FILTERED = ["kind", "session_id", "entry_index", "created_at", "received_at"]
+
+FileName = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9-]+\.[a-z]+$")]
+
+
+class Segment(msgspec.Struct, frozen=True):
+    """Holds the entries [start, end) of one partition."""
+
+    name: FileName
+    start: int
+    end: int
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.start
+
+
+def write(folder: Path, start: int, end: int, tables: Iterable[pa.Table]) -> Segment:
+    """Write tables that are already in order. The file is durable on return."""
+    segment = Segment(f"{start}-{end}-{secrets.token_hex(4)}.parquet", start, end)
+    path = folder / segment.name
+    try:
+        with pq.ParquetWriter(
+            path,
+            SCHEMA,
+            compression="zstd",
+            compression_level=1,
+            use_dictionary=_REPEATING,
+            write_statistics=_FILTERED,
+        ) as writer:
+            for group in _groups(tables):
+                writer.write_table(group)
+        sync(path)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+    return segment
+
+
+def _groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held = SCHEMA.empty_table()
+    for table in tables:
+        held = pa.concat_tables([held, table])
+        while len(held) >= GROUP_ROWS or _size_bytes(held) > GROUP_BYTES:
+            rows = min(len(held), GROUP_ROWS)
+            while rows > 1 and _size_bytes(held.slice(0, rows)) > GROUP_BYTES:
+                rows //= 2
+            yield held.slice(0, rows)
+            held = held.slice(rows)
+    if len(held):
+        yield held
+
+
+def _size_bytes(table: pa.Table) -> int:
+    return 2 * int(table["body"].nbytes)  # The other columns repeat what the body holds.
+
+
+def merge(folder: Path, segments: Sequence[Segment]) -> Segment:
+    """Merge neighbours into one, holding a row group of each in memory."""
+    return write(folder, segments[0].start, segments[-1].end, _merged([groups(folder, each) for each in segments]))
+
+
+def _merged(sources: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
+    heads: dict[int, tuple[pa.Table, list[tuple[str, int]]]] = {}
+    while True:
+        for number, source in enumerate(sources):
+            if number not in heads and (table := next(source, None)) is not None:
+                keys = zip(table["session_id"].to_pylist(), table["entry_index"].to_pylist(), strict=True)
+                heads[number] = table, list(keys)
+        if not heads:
+            return
+        # No source can still hold an unread row before this key.
+        bound = min(keys[:_MERGE_ROWS][-1] for _, keys in heads.values())
+        ready = []
+        for number, (table, sort_keys) in list(heads.items()):
+            # The source that set the bound always moves, even if its file was altered and is out of order.
+            piece = sort_keys[:_MERGE_ROWS]
+            count = len(piece) if piece[-1] == bound else bisect_right(piece, bound)
+            if count:
+                ready.append(table.slice(0, count))
+                heads[number] = table.slice(count), sort_keys[count:]
+            if count == len(table):
+                del heads[number]
+        yield pa.concat_tables(ready).sort_by(SORT_KEYS)
+
+
+def groups(folder: Path, segment: Segment, columns: list[str] | None = None, once: bool = True) -> Iterator[pa.Table]:
+    with opened(folder, segment, once) as (file, ranges):
+        for number in range(len(ranges)):
+            if len(table := _read(file, number, columns)):
+                yield table
+
+
+def session_rows(folder: Path, segments: Iterable[Segment], session_id: str, step_id: str | None = None) -> pa.Table:
+    """In entry order. Reads only the row groups that hold the session."""
+    found = [SCHEMA.empty_table()]
+    key = "session_id" if step_id is None else "step_id"
+    wanted = pa.scalar(session_id if step_id is None else step_id)
+    for segment in segments:
+        with opened(folder, segment) as (file, ranges):
+            for number, bounds in enumerate(ranges):
+                if bounds is None or bounds[0] <= session_id <= bounds[1]:
+                    mask = pc.equal(file.read_row_group(number, [key], use_threads=False)[key], wanted)
+                    if pc.any(mask).as_py():
+                        rows = _read(file, number, None).filter(mask)
+                        found.append(rows.filter(pc.equal(rows["session_id"], session_id)))
+    return pa.concat_tables(found).sort_by("entry_index")
+
+
+def check_statistics(folder: Path, segment: Segment) -> None:
+    """Readers skip row groups on the word of their statistics, so false ones would hide rows."""
+    with opened(folder, segment) as (file, ranges):
+        for number in range(len(ranges)):
+            group = file.metadata.row_group(number)
+            claims = [group.column(each) for each in range(group.num_columns)]
+            bounds = {c.path_in_schema: c.statistics for c in claims if c.is_stats_set and c.statistics.has_min_max}
+            table = file.read_row_group(number, list(bounds), use_threads=False)
+            for name, statistics in bounds.items():
+                column = table[name].cast(getattr(table[name].type, "storage_type", table[name].type))
+                actual = pc.min_max(column).as_py()
+                if actual["min"] is not None and not statistics.min <= actual["min"] <= actual["max"] <= statistics.max:
+                    raise ProjectionAltered(f"{folder / segment.name} has false statistics for {name}")
+
+
+def _read(file: pq.ParquetFile, number: int, columns: list[str] | None) -> pa.Table:
+    table = file.read_row_group(number, columns, use_threads=False)
+    return table if columns or table.schema == SCHEMA else table.cast(SCHEMA)
+
+
+@contextmanager
+def opened(
+    folder: Path, segment: Segment, once: bool = False
+) -> Iterator[tuple[pq.ParquetFile, list[tuple[str, str] | None]]]:
+    """`once` keeps the footer out of the cache: a large file's takes tens of megabytes."""
+    path = folder / segment.name
+    try:
+        status = path.stat()
+        metadata, ranges = (_footer.__wrapped__ if once else _footer)(path, status.st_ctime_ns, status.st_size)
+        if metadata.num_rows != segment.rows:
+            raise ProjectionAltered(f"{path} has {metadata.num_rows:,} rows for {segment.rows:,} entries")
+        with pq.ParquetFile(path, metadata=metadata) as file:
+            yield file, ranges
+    except (OSError, pa.ArrowException, KeyError, ValueError, TypeError, OverflowError) as error:
+        raise ProjectionAltered(f"{path} can't be read ({error})") from error
+
+
+@lru_cache(maxsize=256)
+def _footer(path: Path, _changed_ns: int, _size_bytes: int) -> tuple[Any, list[tuple[str, str] | None]]:
+    metadata = pq.read_metadata(path)
+    column = metadata.schema.names.index("session_id")
+    found = [metadata.row_group(number).column(column).statistics for number in range(metadata.num_row_groups)]
+    return metadata, [(each.min, each.max) if each and each.has_min_max else None for each in found]

@@ -1,0 +1,1 @@
+"""The open parts of a ledger in a folder or on Kafka, and views of them."""

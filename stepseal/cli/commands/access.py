@@ -1,0 +1,214 @@
+"""Commands for who may use the ledger: keys, grants, classification and approvals."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+import typer
+
+from stepseal import InvalidInput
+from stepseal.cli import shell
+from stepseal.cli.commands.servers import serve
+from stepseal.core.step import parse_object
+from stepseal.core.text import as_line
+
+keys = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True)
+grants = typer.Typer(help="Record, list and revoke subjects' consent.", no_args_is_help=True)
+approvals = typer.Typer(help="List and decide what waits for a person.", no_args_is_help=True)
+
+_AuditId = Annotated[str, typer.Argument(help="From a receipt, or a listing.")]
+_Subject = Annotated[str | None, typer.Option(help="Only this subject's.")]
+_Limit = Annotated[int, typer.Option(min=1, help="The most rows to show.")]
+_Reason = Annotated[str, typer.Option(help="Why.")]
+_LEVELS = "public, internal, confidential or restricted."
+_GRANT_COLUMNS = ("grant_id", "subject_id", "grantee", "operations", "purpose", "max_classification", "expires_at")
+_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def register(app: typer.Typer) -> None:
+    for command in (serve, reclassify, access_log):
+        app.command(rich_help_panel=shell.ACCESS)(command)
+    app.command(rich_help_panel=shell.READ)(state)
+    for name, group in (("keys", keys), ("grants", grants), ("approvals", approvals)):
+        app.add_typer(group, name=name, rich_help_panel=shell.ACCESS)
+
+
+@keys.command("create")
+def create_key(
+    name: Annotated[str, typer.Argument(help="Who will hold it. Grants and attestations use this name.")],
+    role: Annotated[
+        list[str], typer.Option(metavar="NAME", help="writer, auditor, approver, analyst or admin. May be repeated.")
+    ],
+    ledger: shell.LedgerOption = None,
+) -> None:
+    """Print a new token. It can't be shown again."""
+    with shell.open_ledger(ledger, create=True) as opened:
+        shell.say(opened.create_api_key(name, role))
+
+
+@keys.command("list")
+def list_keys(ledger: shell.LedgerOption = None, as_json: shell.JsonOption = False) -> None:
+    """Show every key, revoked ones too."""
+    with shell.open_ledger(ledger) as opened:
+        _print(opened.api_keys(), as_json)
+
+
+@keys.command("revoke")
+def revoke_key(
+    key: Annotated[str, typer.Argument(help="A key's id; or a name, for all of its keys.")],
+    ledger: shell.LedgerOption = None,
+) -> None:
+    """Refuse a key from the next request on."""
+    with shell.open_ledger(ledger) as opened:
+        opened.revoke_api_key(key)
+    shell.say(f"Revoked {as_line(key)}.")
+
+
+@grants.command("create")
+def create_grant(
+    subject: Annotated[str, typer.Option(help="Whose data it is.")],
+    grantee: Annotated[str, typer.Option(help="The name of a key, or of an OIDC user.")],
+    operation: Annotated[list[str], typer.Option(metavar="NAME", help="ingest, query or replay. May be repeated.")],
+    purpose: Annotated[str, typer.Option(help="The grantee must state exactly this.")],
+    max_classification: Annotated[str, typer.Option(help=_LEVELS)] = "internal",
+    starts: Annotated[str | None, typer.Option(help="A date or time. Default: now.")] = None,
+    expires: Annotated[str | None, typer.Option(help="A date, a time, or 30d from now. Default: never.")] = None,
+    grant_id: Annotated[str | None, typer.Option("--id", help="Default: a new one.")] = None,
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
+    """Record a grant, and print its id."""
+    with shell.open_ledger(ledger, create=True) as opened:
+        grant = opened.grant(
+            subject_id=subject,
+            grantee=grantee,
+            operations=operation,
+            purpose=purpose,
+            max_classification=max_classification,
+            starts_at=_moment(starts),
+            expires_at=_moment(expires),
+            grant_id=grant_id,
+        )
+    shell.print_json(grant) if as_json else shell.say(as_line(grant["grant_id"], 256))
+
+
+@grants.command("list")
+def list_grants(
+    subject: _Subject = None,
+    grantee: Annotated[str | None, typer.Option(help="Only this grantee's.")] = None,
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
+    """Show grants, and whether each is active."""
+    with shell.open_ledger(ledger) as opened:
+        _print(opened.grants(subject_id=subject, grantee=grantee), as_json, *_GRANT_COLUMNS, "status")
+
+
+@grants.command("revoke")
+def revoke_grant(grant_id: Annotated[str, typer.Argument(help="Its id.")], ledger: shell.LedgerOption = None) -> None:
+    """End a grant from the next request on."""
+    with shell.open_ledger(ledger) as opened:
+        opened.revoke_grant(grant_id)
+    shell.say(f"Revoked {as_line(grant_id)}.")
+
+
+@approvals.command("list")
+def list_approvals(
+    status: Annotated[str, typer.Option(help="pending, decided or all.")] = "pending",
+    limit: _Limit = 100,
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
+    """Show recommendations and escalations."""
+    with shell.open_ledger(ledger) as opened:
+        rows = opened.approvals(status=status, limit=limit)
+    decided = () if status == "pending" else ("decision", "approver")
+    if as_json or not rows:
+        return shell.print_rows(rows, as_json)
+    for row in rows:  # Not a table, which would fold the audit id that the next command needs.
+        shell.say(row["audit_id"], "bold")
+        said = (row[name] for name in ("created_at", "session_id", "agent_id", "step_type", *decided))
+        shell.say(f"  {'  '.join(filter(None, map(shell.cell, said)))}\n  {as_line(row['content'], 300)}")
+    return None
+
+
+@approvals.command()
+def approve(
+    audit_id: _AuditId,
+    reason: Annotated[str | None, typer.Option(help="Why.")] = None,
+    ledger: shell.LedgerOption = None,
+) -> None:
+    """Approve a step, as the holder of STEPSEAL_TOKEN."""
+    _decide(ledger, audit_id, "approve", reason)
+
+
+@approvals.command()
+def override(
+    audit_id: _AuditId,
+    reason: _Reason,
+    value: Annotated[str | None, typer.Option(help="What to do instead: JSON, or else text.")] = None,
+    ledger: shell.LedgerOption = None,
+) -> None:
+    """Override a step, as the holder of STEPSEAL_TOKEN."""
+    try:
+        instead = value and parse_object(b'{"value":%b}' % value.encode(errors="replace"))["value"]
+    except InvalidInput:
+        instead = value
+    _decide(ledger, audit_id, "override", reason, instead)
+
+
+@approvals.command()
+def reject(audit_id: _AuditId, reason: _Reason, ledger: shell.LedgerOption = None) -> None:
+    """Reject a step, as the holder of STEPSEAL_TOKEN."""
+    _decide(ledger, audit_id, "reject", reason)
+
+
+def reclassify(
+    audit_id: _AuditId,
+    classification: Annotated[str, typer.Argument(help=_LEVELS)],
+    reason: Annotated[str | None, typer.Option(help="Why.")] = None,
+    ledger: shell.LedgerOption = None,
+) -> None:
+    """Change who may read a step."""
+    with shell.open_ledger(ledger) as opened:
+        opened.reclassify(audit_id, classification, reason=reason)
+    shell.say("Reclassified.")
+
+
+def state(
+    subject: Annotated[str, typer.Argument(help="The subject's id.")],
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
+    """Show the latest value of each fact about a subject."""
+    with shell.open_ledger(ledger) as opened:
+        now = opened.current_state(subject)
+    rows = [{"fact": key, "value": value, "audit_id": now["audit_ids"][key]} for key, value in now["facts"].items()]
+    shell.print_json(now) if as_json else shell.print_rows(rows, False)
+
+
+def access_log(
+    subject: _Subject = None, limit: _Limit = 100, ledger: shell.LedgerOption = None, as_json: shell.JsonOption = False
+) -> None:
+    """Show who read subjects' data, and who was refused."""
+    with shell.open_ledger(ledger) as opened:
+        rows = opened.access_log(subject_id=subject, limit=limit)
+    _print(rows, as_json, "received_at", "actor", "event", "action", "purpose", "subjects", "code", "attested")
+
+
+def _decide(ledger: str | None, audit_id: str, decision: str, reason: str | None, value: Any = None) -> None:
+    with shell.open_ledger(ledger) as opened:
+        made = opened.decide(audit_id, decision, reason=reason, value=value)
+    shell.say(f"Recorded as step {made['step_number']}: {decision}, by {as_line(made['approver'])}.")
+
+
+def _print(rows: list[dict[str, Any]], as_json: bool, *columns: str) -> None:
+    if not as_json:
+        rows = [{name: ", ".join(each) if isinstance(each, list) else each for name, each in r.items()} for r in rows]
+    shell.print_rows(rows, as_json, columns or None)
+
+
+def _moment(text: str | None) -> datetime | str | None:
+    if text and (ahead := re.fullmatch(r"(\d{1,5}) ?([mhdw])", text.strip().lower())):
+        return datetime.now(UTC) + timedelta(**{_UNITS[ahead[2]]: int(ahead[1])})
+    return text and text.strip().upper()

@@ -1,0 +1,182 @@
+"""Commands that find what went wrong."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.text import Text
+
+from stepseal import InvalidInput
+from stepseal.cli import shell
+from stepseal.cli.commands.streams import tail, watch
+from stepseal.cli.filters import Filters, filtered
+from stepseal.cli.render.figures import print_analysis
+from stepseal.cli.render.timeline import print_advice
+from stepseal.core.text import as_line, as_text
+
+Limit = Annotated[int | None, typer.Option(min=0, help="Default: 50 in a table, and all in JSON.")]
+Offset = Annotated[int, typer.Option(min=0, help="Skip this many.")]
+
+_TABLE_ROWS = 50
+_SESSION_COLUMNS = {
+    "session": "session_id",
+    "agent": "agent_id",
+    "started": "started_at",
+    "seconds": "duration_s",
+    "steps": "step_count",
+    "calls": "tool_call_count",
+    "reasoning": "reasoning_count",
+    "outcome": "outcome",
+}
+_FLAG_COLUMNS = {"session": "session_id", "step": "step_number", "flag": "flag", "detail": "detail"}
+
+
+def register(app: typer.Typer) -> None:
+    for command in (sessions, search, flags, analyze, export, tail, watch):
+        app.command(rich_help_panel=shell.INVESTIGATE)(filtered(command))
+
+
+def sessions(
+    filters: Filters,
+    sort: Annotated[str, typer.Option(metavar="BY", help="recent, steps or duration; largest first.")] = "recent",
+    limit: Limit = None,
+    offset: Offset = 0,
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
+    """List sessions, with their counts, duration and outcome."""
+    with shell.open_ledger(ledger) as opened:
+        rows = opened.sessions(sort=sort.lower(), limit=_to_fetch(limit, as_json), offset=offset, **filters)
+    if as_json:
+        shell.print_json(rows)
+    else:
+        _print_page(
+            [row | {"duration_s": round(row["duration_s"], 3)} for row in rows], limit, offset, _SESSION_COLUMNS
+        )
+
+
+def search(
+    filters: Filters,
+    text: Annotated[list[str], typer.Argument(help='Words, ids and "quoted phrases".')],
+    semantic: Annotated[bool, typer.Option("--semantic", help="By meaning. Needs the semantic extra.")] = False,
+    limit: Annotated[int, typer.Option(min=0, help="The most steps to show.")] = 10,
+    offset: Offset = 0,
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
+    """Find steps by their content and reasoning, best first."""
+    with shell.open_ledger(ledger) as opened, shell.progress("Texts embedded" if semantic else "Steps indexed") as tick:
+        rows = opened.search(" ".join(text), semantic=semantic, limit=limit, offset=offset, progress=tick, **filters)
+    if as_json:
+        shell.print_json(rows)
+        return
+    for row in rows:
+        about = (
+            f"  step {row['step_number']}  {as_line(row['step_type'])}  {as_line(row['agent_id'])}  {row['score']:.2f}"
+        )
+        shell.say(Text.assemble((as_line(row["session_id"], 256), "bold"), (about, "dim")))
+        shell.say(_highlighted(row["snippet"], row["highlights"]))
+    if semantic and rows:
+        shell.say(f"Searched {rows[0]['searched_share']:.1%} of the steps: those that are embedded.", "dim")
+    elif not rows:
+        why = " Only embedded steps are searched; STEPSEAL_SEMANTIC sets their share." if semantic else ""
+        shell.say(f"Nothing found.{why}", "dim")
+
+
+def flags(
+    filters: Filters,
+    flag: Annotated[str | None, typer.Option(metavar="NAME", help="Only this flag.")] = None,
+    verify: Annotated[
+        bool | None,
+        typer.Option(help="Check the log itself for CHAIN_BROKEN. Default: for named sessions and small ledgers."),
+    ] = None,
+    limit: Limit = None,
+    offset: Offset = 0,
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
+    """List red flags, each with its step, a likely cause and a remedy."""
+    with shell.open_ledger(ledger) as opened, shell.progress("Checking"):
+        rows = opened.flags(flag=flag, verify=verify, limit=_to_fetch(limit, as_json), offset=offset, **filters)
+    if as_json:
+        shell.print_json(rows)
+    elif rows:
+        shown = _print_page(rows, limit, offset, _FLAG_COLUMNS)
+        shell.say()
+        print_advice(rows[:shown])
+    else:
+        shell.say("No findings.", "dim")
+
+
+def analyze(
+    filters: Filters,
+    term: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Count the sessions citing this; may be repeated.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, help="Rows in each table.")] = 20,
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
+    """Sum up outcomes, decisions, considerations, confidence, tokens, latency and tool errors."""
+    with shell.open_ledger(ledger) as opened, shell.progress("Analysing"):
+        figures = opened.analyze(terms=term or (), top=top, **filters)
+    if as_json:
+        shell.print_json(figures)
+    else:
+        print_analysis(figures)
+
+
+def export(
+    filters: Filters,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")] = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="AS", help="jsonl, csv or parquet. Default: by the file's name, or jsonl.")
+    ] = None,
+    ledger: shell.LedgerOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
+) -> None:
+    """Write steps as JSON Lines, CSV or Parquet, which `stepseal import` reads back."""
+    if as_json and (format or "jsonl").lower() != "jsonl":
+        raise InvalidInput(f"give --json or --format {format:.20}, not both")
+    format = "jsonl" if as_json else format
+    with shell.open_ledger(ledger) as opened:
+        if output is not None and str(output) != "-":
+            with shell.progress("Steps exported") as advance:
+                count = opened.export(output, format, progress=advance, **filters)
+            shell.say(f"Exported {count:,} steps to {output}", stderr=True)
+        elif not sys.stdout.isatty():
+            opened.export(sys.stdout.buffer, format, **filters)
+        elif (format or "").lower() == "parquet":
+            raise InvalidInput("Parquet is not text: give --output, or redirect it")
+        else:
+            opened.export(_Terminal(), format, **filters)
+
+
+class _Terminal(io.BytesIO):
+    """Spells out the control characters in what it is given."""
+
+    def write(self, data: Any) -> int:
+        return sys.stdout.write(as_text(data.decode()))
+
+
+def _to_fetch(limit: int | None, as_json: bool) -> int | None:
+    """A table asks for one row more than it shows, to know whether there are more."""
+    return limit if as_json else (_TABLE_ROWS if limit is None else limit) + 1
+
+
+def _print_page(rows: list[dict[str, Any]], limit: int | None, offset: int, columns: dict[str, str]) -> int:
+    shown = rows[: _TABLE_ROWS if limit is None else limit]
+    shell.print_rows([{title: row[name] for title, name in columns.items()} for row in shown], as_json=False)
+    if len(shown) < len(rows):
+        shell.say(f"There are more: add --offset {offset + len(shown)}, or a larger --limit.", "dim")
+    return len(shown)
+
+
+def _highlighted(snippet: str, highlights: list[list[int]]) -> Text:
+    line, at = Text("    "), 0
+    for start, end in highlights:
+        line.append(as_text(snippet[at:start])).append(as_text(snippet[start:end]), "bold yellow")
+        at = end
+    return line.append(as_text(snippet[at:]))

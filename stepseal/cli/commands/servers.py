@@ -1,0 +1,77 @@
+"""`stepseal serve`."""
+
+import gc
+import signal
+import socket
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stepseal import ConfigurationError
+from stepseal.cli import shell
+
+
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain, to serve HTTPS.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its private key, if that is in another file.")] = None,
+    rate: Annotated[float, typer.Option(min=0.001, help="Requests a second, for each caller.")] = 500,
+    sql_seconds: Annotated[float, typer.Option(min=0.1, max=86_400, help="The longest that a query runs.")] = 30,
+    sql_memory_mib: Annotated[int, typer.Option(min=384, help="The most memory that a query uses.")] = 1024,
+    sql_rows: Annotated[int, typer.Option(min=1, help="The most rows that a query returns.")] = 10_000,
+    trace_timeout: Annotated[float, typer.Option(min=0, help="Seconds that spans wait for their root.")] = 120,
+    ledger: shell.LedgerOption = None,
+) -> None:
+    """Serve the HTTP API and the viewer."""
+    try:
+        import uvicorn
+
+        from stepseal.server.app import create_app
+        from stepseal.server.sandbox import SqlLimits
+    except ModuleNotFoundError as error:
+        raise ConfigurationError(f"{error.name} is missing: pip install 'stepseal[server]'") from None
+    if tls_key and not tls_cert:
+        raise ConfigurationError("--tls-key needs --tls-cert")
+
+    with shell.open_ledger(ledger, create=True) as opened:
+        limits = SqlLimits(sql_seconds, sql_memory_mib, sql_rows)
+        app = create_app(opened, requests_per_s=rate, sql_limits=limits, trace_timeout_s=trace_timeout)
+        # No access log: paths hold ids of sessions and subjects.
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=10,
+            ssl_certfile=tls_cert,
+            ssl_keyfile=tls_key,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise ConfigurationError(f"can't use the TLS certificate and key: {error}") from None
+        with _listen(host, port) as listener, suppress(KeyboardInterrupt):
+            shown = f"[{host}]" if ":" in host else host
+            shell.say(f"Serving on http{'s' if tls_cert else ''}://{shown}:{listener.getsockname()[1]}", stderr=True)
+            if not tls_cert and not ip_address(listener.getsockname()[0]).is_loopback:
+                shell.say("Tokens will travel unencrypted: use --tls-cert or a TLS proxy.", "yellow", stderr=True)
+            if not opened.api_keys() and not opened._gate.issuer:
+                shell.say("Nobody can use it yet. Run: stepseal keys create NAME --role admin", "yellow", stderr=True)
+            # Uvicorn raises the signal again once it has stopped, and the ledger must still be closed.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            # A batch is thousands of short-lived objects, and would set off collections that walk every module.
+            gc.freeze()
+            uvicorn.Server(config).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigurationError(f"can't listen on {host}:{port}: {error.strerror}; try another --port") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each response waits for a delayed ACK.
+    return listener

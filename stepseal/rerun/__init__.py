@@ -1,0 +1,1 @@
+"""Running a session again: re-runs, forks, differences and what-if."""

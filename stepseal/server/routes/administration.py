@@ -1,0 +1,80 @@
+"""Routes for approvals, and for an admin's keys, grants and access log."""
+
+from typing import Annotated, Any
+
+from fastapi import Query, Response
+
+from stepseal.server import schemas
+from stepseal.server.admission import Caller, guarded_router
+from stepseal.server.responses import respond
+from stepseal.server.routes.reads import page
+
+approvals = guarded_router("Approve")
+admin = guarded_router("Administer")
+
+
+@approvals.get("/approvals", response_model=schemas.Page)
+def list_approvals(actor: Caller, asked: Annotated[schemas.ApprovalListing, Query()]) -> Response:
+    """Recommendations and escalations."""
+    return page(asked, actor.approvals, status=asked.status)
+
+
+@approvals.get("/approvals/{audit_id}", response_model=schemas.Approval)
+def get_decision(actor: Caller, audit_id: str) -> Response:
+    """A writer may ask about the steps that it wrote."""
+    decision = actor.decision(audit_id)
+    return respond({"status": "decided" if decision else "pending", "decision": decision})
+
+
+@approvals.post("/approvals/{audit_id}", response_model=schemas.Approval)
+def decide(actor: Caller, audit_id: str, new: schemas.NewDecision) -> Response:
+    """Records a `human_decision` in the caller's name. A second one is refused with 409."""
+    decision = actor.decide(audit_id, new.decision, reason=new.reason, value=new.value)
+    return respond({"status": "decided", "decision": decision})
+
+
+@admin.get("/keys", response_model=schemas.Page)
+def list_keys(actor: Caller, asked: Annotated[schemas.Paging, Query()]) -> Response:
+    return _sliced(asked, actor._administering("api_keys").api_keys())
+
+
+@admin.post("/keys", response_model=schemas.Token)
+def create_key(actor: Caller, new: schemas.NewKey) -> Response:
+    return respond({"token": actor._administering("create_api_key", new.name).create_api_key(new.name, new.roles)})
+
+
+@admin.delete("/keys/{key:text}", status_code=204)
+def revoke_key(actor: Caller, key: str) -> None:
+    """One key by its id, or all the keys of a name."""
+    actor._administering("revoke_api_key", key).revoke_api_key(key)
+
+
+@admin.get("/grants", response_model=schemas.Page)
+def list_grants(actor: Caller, asked: Annotated[schemas.GrantListing, Query()]) -> Response:
+    return _sliced(asked, actor._administering("grants").grants(subject_id=asked.subject_id, grantee=asked.grantee))
+
+
+@admin.post("/grants", response_model=dict[str, Any])
+def create_grant(actor: Caller, new: schemas.NewGrant) -> Response:
+    return respond(actor._administering("grant", new.subject_id).grant(**dict(new)))
+
+
+@admin.delete("/grants/{grant_id:text}", response_model=dict[str, Any])
+def revoke_grant(actor: Caller, grant_id: str) -> Response:
+    return respond(actor._administering("revoke_grant", grant_id).revoke_grant(grant_id))
+
+
+@admin.put("/audit/{audit_id}/classification", status_code=204)
+def reclassify(actor: Caller, audit_id: str, new: schemas.Reclassification) -> None:
+    """Changes who may read the step, and nothing else."""
+    actor._administering("reclassify", audit_id).reclassify(audit_id, new.classification, reason=new.reason)
+
+
+@admin.get("/access-log", response_model=schemas.Page)
+def access_log(actor: Caller, asked: Annotated[schemas.AccessListing, Query()]) -> Response:
+    """Reads of subjects' data, and refusals, newest first."""
+    return page(asked, actor._administering("access_log").access_log, subject_id=asked.subject_id)
+
+
+def _sliced(paging: schemas.Paging, rows: list[dict[str, Any]]) -> Response:
+    return page(paging, lambda limit, offset: rows[offset : offset + limit])

@@ -1,0 +1,134 @@
+"""Routes that replay, list, search, prove and query."""
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+from fastapi import Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from stepseal.core.checkpoint import split_checkpoints
+from stepseal.core.errors import ConfigurationError, InvalidInput
+from stepseal.core.recorded import RecordedStep
+from stepseal.server import schemas
+from stepseal.server.admission import Caller, guarded_router
+from stepseal.server.limits import MAX_PAGE_STEPS
+from stepseal.server.responses import HEADERS, respond
+
+router = guarded_router("Read")
+
+_Raw = Annotated[bool, Query(description="Add each step's sealed bytes, as `body`.")]
+_EXPORTS = {"jsonl": "application/x-ndjson", "csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
+
+
+def page(paging: schemas.Paging, listing: Callable[..., list[dict[str, Any]]], *given: Any, **options: Any) -> Response:
+    rows = listing(*given, limit=paging.limit + 1, offset=paging.offset, **options)
+    next_offset = paging.offset + paging.limit if len(rows) > paging.limit else None
+    return respond({"items": rows[: paging.limit], "next_offset": next_offset})
+
+
+@router.get("/sessions", response_model=schemas.Page)
+def list_sessions(actor: Caller, asked: Annotated[schemas.SessionListing, Query()]) -> Response:
+    """Leaves out a session unless the caller may `query` all of its steps."""
+    return page(asked, actor.sessions, sort=asked.sort, **asked.filters())
+
+
+@router.get("/sessions/{session_id:text}", response_model=schemas.Session)
+def replay_session(
+    actor: Caller,
+    session_id: str,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE_STEPS)] = MAX_PAGE_STEPS,
+    offset: Annotated[schemas.Offset, Query()] = 0,
+    raw: _Raw = False,
+) -> Response:
+    """A page of the session's steps. The whole chain is verified each time."""
+    trace = actor.replay_session(session_id)
+    summary = dataclasses.replace(trace, steps=[]).to_dict()
+    summary |= {"agent_id": trace.agent_id, "outcome": trace.outcome, "duration_s": trace.duration.total_seconds()}
+    steps = [_step(step, raw) for step in trace.steps[offset : offset + limit]]
+    next_offset = offset + limit if offset + limit < len(trace.steps) else None
+    return respond(summary | {"step_count": len(trace.steps), "steps": steps, "next_offset": next_offset})
+
+
+@router.get("/audit/{audit_id}", response_model=dict[str, Any])
+def replay_step(actor: Caller, audit_id: str, raw: _Raw = False) -> Response:
+    """One step as it was recorded: the same bytes on every call."""
+    return respond(_step(actor.replay(audit_id), raw))
+
+
+@router.get("/search", response_model=schemas.Page)
+def search(actor: Caller, asked: Annotated[schemas.Search, Query()]) -> Response:
+    """Best match first, among the steps that the caller may `query`."""
+    try:
+        return page(asked, actor.search, asked.q, semantic=asked.semantic, **asked.filters())
+    except ConfigurationError as error:
+        if asked.semantic:
+            raise InvalidInput(f"this server can't search by meaning: {error}") from None
+        raise
+
+
+@router.get("/flags", response_model=schemas.Page)
+def list_flags(actor: Caller, asked: Annotated[schemas.FlagListing, Query()]) -> Response:
+    return page(asked, actor.flags, flag=asked.flag, **asked.filters())
+
+
+@router.get("/analysis", response_model=dict[str, Any])
+def analyze(actor: Caller, asked: Annotated[schemas.Analysis, Query()]) -> Response:
+    return respond(actor.analyze(terms=asked.terms, top=asked.top, **asked.filters()))
+
+
+@router.get("/state/{subject_id:text}", response_model=schemas.State)
+def current_state(actor: Caller, subject_id: str) -> Response:
+    """The latest value of each fact about a subject."""
+    return respond(actor.current_state(subject_id))
+
+
+@router.get("/evidence/{session_id:text}", response_model=dict[str, Any])
+def evidence(
+    actor: Caller, session_id: str, withhold: Annotated[list[int] | None, Query(description="Step numbers.")] = None
+) -> Response:
+    """A file for `stepseal verify --evidence`."""
+    return respond(actor.evidence(session_id, withhold=withhold or ()))
+
+
+@router.get("/reports/{session_id:text}", response_model=dict[str, Any])
+def report(actor: Caller, session_id: str) -> Response:
+    return respond(actor.report(session_id))
+
+
+@router.get("/checkpoints", response_model=schemas.Checkpoints)
+def checkpoints(actor: Caller) -> Response:
+    notes = split_checkpoints(actor.checkpoint())
+    return respond({"checkpoints": notes, "key": actor.key(), "checkpoint_key": actor.key(checkpoints=True)})
+
+
+@router.get("/export", response_class=Response, responses={200: {"content": {each: {} for each in _EXPORTS.values()}}})
+def export(actor: Caller, asked: Annotated[schemas.Export, Query()]) -> Response:
+    """The steps that the caller may `replay`."""
+    folder, name = tempfile.mkdtemp(prefix="stepseal-"), f"steps.{asked.format}"
+    try:  # Whole before the first byte is sent, so that a failure has a status.
+        actor.export(Path(folder, name), format=asked.format, **asked.filters())
+        file = Path(folder, name).open("rb")  # noqa: SIM115
+    finally:
+        shutil.rmtree(folder)
+    headers = HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
+    return StreamingResponse(_chunks(file), headers=headers, media_type=_EXPORTS[asked.format])
+
+
+@router.post("/sql", response_model=schemas.Result)
+def sql(request: Request, actor: Caller, query: schemas.Query) -> Response:
+    """One SELECT over the views, limited in time, memory and rows. It sees every subject."""
+    return respond(request.app.state.sandbox.query(actor, query.sql, query.parameters))
+
+
+def _step(step: RecordedStep, raw: bool) -> dict[str, Any]:
+    return step.to_dict() | ({"body": step.body and step.body.decode()} if raw else {})
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        while chunk := file.read(2**20):
+            yield chunk

@@ -1,0 +1,51 @@
+"""`POST /v1/steps`."""
+
+from codecs import BOM_UTF8
+from typing import Annotated, Any
+
+from fastapi import Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from stepseal.core.errors import InvalidInput
+from stepseal.ledger.actor import Actor
+from stepseal.producers.publishers.received import receive, split_list
+from stepseal.server.admission import Caller, guarded_router, read_body
+from stepseal.server.limits import MAX_BATCH_BYTES, MAX_BATCH_STEPS, TooLarge
+from stepseal.server.responses import respond
+from stepseal.server.schemas import Receipt
+
+router = guarded_router("Record")
+
+_STEP = {"$ref": "#/components/schemas/Step"}
+_STEPS = {"oneOf": [_STEP, {"type": "array", "items": _STEP, "maxItems": MAX_BATCH_STEPS}]}
+
+
+@router.post(
+    "/steps",
+    response_model=Receipt | list[Receipt],
+    openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": _STEPS}}}},
+)
+async def publish_steps(
+    request: Request,
+    actor: Caller,
+    wait: Annotated[bool, Query(description="On Kafka, also wait a few seconds to learn each outcome.")] = False,
+) -> Response:
+    """One step or a list. Success means durable. If any step is invalid or lacks consent, none is written."""
+    await run_in_threadpool(actor._request, "write", "ingest")
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise InvalidInput("send steps uncompressed, with no Content-Encoding")
+    body = await read_body(request, MAX_BATCH_BYTES)
+    return await run_in_threadpool(_publish, actor, body.removeprefix(BOM_UTF8).strip(b" \t\r\n"), wait)
+
+
+def _publish(actor: Actor, body: bytes, wait: bool) -> Response:
+    if not body.startswith(b"["):
+        return respond(actor._accept([receive(body)], wait)[0])
+    if len(raw := split_list(body, MAX_BATCH_STEPS + 1)) > MAX_BATCH_STEPS:
+        raise TooLarge(f"a request may hold at most {MAX_BATCH_STEPS:,} steps")
+    steps: list[Any] = []
+    try:
+        steps.extend(receive(bytes(each)) for each in raw)
+    except InvalidInput as error:
+        raise InvalidInput(f"step {len(steps) + 1}: {error}") from None
+    return respond(actor._accept(steps, wait))

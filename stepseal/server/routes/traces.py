@@ -1,0 +1,56 @@
+"""`POST /v1/traces`: OTLP/HTTP."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from stepseal.core.errors import StepsealError
+from stepseal.ledger.actor import Actor
+from stepseal.producers.otlp import wire
+from stepseal.server.admission import Caller, GuardedRoute, guarded_router, read_body
+from stepseal.server.responses import STATUS, error_headers
+
+
+class _OtlpRoute(GuardedRoute):
+    """Exporters expect every refusal in OTLP's own form."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def answered(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except StepsealError as error:
+                # An exporter drops its spans on a 500, and keeps them on a 503.
+                status = getattr(error, "status", None) or STATUS.get(error.code, 503)
+                reply = wire.refusal(status, f"{error.code}: {error}", request.headers.get("content-type"))
+                return Response(reply.body, reply.status, reply.headers | error_headers(error))
+
+        return answered
+
+
+router = guarded_router("Record", _OtlpRoute)
+
+_CONTENT = {"application/json": {"schema": {"type": "object"}}, "application/x-protobuf": {}}
+_ANSWER = {"description": "As the OTLP specification says.", "content": _CONTENT, "model": None}
+
+
+@router.post(
+    "/traces",
+    response_class=Response,
+    responses={200: _ANSWER, "4XX": _ANSWER, "5XX": _ANSWER},
+    openapi_extra={"requestBody": {"required": True, "content": _CONTENT}},
+)
+async def export_traces(request: Request, actor: Caller) -> Response:
+    """Success means that the spans are on the server's disk. They become steps when their trace is whole."""
+    await run_in_threadpool(actor._request, "write", "ingest")
+    return await run_in_threadpool(_receive, request, actor, await read_body(request, wire.MAX_BODY_BYTES))
+
+
+def _receive(request: Request, actor: Actor, body: bytes) -> Response:
+    content_type = request.headers.get("content-type")
+    spans, rejected = wire.decode_request(body, content_type, request.headers.get("content-encoding"))
+    reply = wire.success(rejected + request.app.state.intake.add(actor, spans), content_type)
+    return Response(reply.body, reply.status, reply.headers)

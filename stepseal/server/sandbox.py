@@ -1,0 +1,195 @@
+"""Strangers' SQL, run in child processes that can be killed.
+
+DuckDB's own limits are not enough: much of its memory is not counted, and not all of its work can be interrupted.
+"""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import queue
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import psutil
+
+from stepseal.backend.parts import Backend
+from stepseal.core import errors
+from stepseal.core.errors import InvalidInput, LogUnavailable, StepsealError
+from stepseal.core.values import dumps, jsonable
+from stepseal.ledger import Ledger
+from stepseal.settings import Settings
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+    from stepseal.ledger.actor import Actor
+    from stepseal.projections.sql.query import Parameters
+    from stepseal.projections.store.manifest import Snapshot
+
+_CHILDREN = 2
+_MAX_RESULT_BYTES = 32 * 2**20
+_WATCH_INTERVAL_S = 0.01
+_START_S = 60
+
+
+class QueryLimit(InvalidInput):
+    """The query went past a limit, and was stopped."""
+
+    code = "query_limit"
+
+
+class SqlLimits(NamedTuple):
+    seconds: float = 30
+    memory_mib: int = 1024
+    rows: int = 10_000
+
+
+class Sandbox:
+    """Children start on first use, and are kept for the next query."""
+
+    def __init__(self, ledger: Ledger, limits: SqlLimits) -> None:
+        self._ledger, self._limits = ledger, limits
+        self._idle: queue.LifoQueue[_Child | None] = queue.LifoQueue()
+        for _ in range(_CHILDREN):
+            self._idle.put(None)
+
+    def query(self, actor: Actor, sql: str, parameters: Parameters = None) -> bytes:
+        """JSON with `columns`, `rows` and `truncated`. SQL sees every subject, so each query is recorded."""
+        request = actor._request(
+            "sql", "sql", sql if not parameters else f"{sql} -- {dumps(jsonable(parameters)).decode()}"
+        )
+        try:
+            child = self._idle.get(timeout=1)
+        except queue.Empty:
+            raise LogUnavailable(f"{_CHILDREN} queries are already running; try again") from None
+        try:
+            request.record()
+            self._ledger._backend.snapshots()  # Catching up is no part of the query's allowance.
+            if child is None or not child.is_fit():
+                child = _Child(self._ledger._backend.settings, self._limits)
+            return child.ask(sql, parameters)
+        finally:
+            self._idle.put(child)
+
+    def close(self) -> None:
+        with suppress(queue.Empty):
+            while True:
+                if child := self._idle.get_nowait():
+                    child.kill()
+
+
+class _Child:
+    def __init__(self, settings: Settings, limits: SqlLimits) -> None:
+        self._limits = limits
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        self._watched = psutil.Process(self._process.pid)
+        self._exchange([settings.model_dump(mode="json", exclude_none=True), limits], _START_S)
+
+    def ask(self, sql: str, parameters: Parameters) -> bytes:
+        return self._exchange([sql, parameters], self._limits.seconds)
+
+    def is_fit(self) -> bool:
+        """One that has kept much of its memory would leave the next query less than its allowance."""
+        with suppress(psutil.Error):
+            if self._process.poll() is None and self._used_mib() < self._limits.memory_mib / 2:
+                return True
+        self.kill()
+        return False
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._pipe.close()
+
+    def _exchange(self, message: Any, seconds: float) -> bytes:
+        deadline = time.monotonic() + seconds
+        try:
+            self._pipe.send_bytes(json.dumps(message).encode())
+            while not self._pipe.poll(_WATCH_INTERVAL_S):
+                if time.monotonic() > deadline:
+                    raise QueryLimit(f"the query was stopped after {seconds:g} s; narrow it")
+                if self._used_mib() > self._limits.memory_mib:
+                    raise _out_of_memory(self._limits)
+            answer = self._pipe.recv_bytes()
+        except BaseException as error:
+            self.kill()
+            if isinstance(error, EOFError | OSError | psutil.Error):
+                raise QueryLimit("the query ended the process that ran it; narrow or simplify it") from None
+            raise
+        if answer.startswith(b"["):
+            code, message = json.loads(answer)
+            known = (QueryLimit, errors.IntegrityError, errors.LogUnavailable, errors.ConfigurationError)
+            raise next((kind for kind in known if kind.code == code), InvalidInput)(message)
+        return answer
+
+    def _used_mib(self) -> float:
+        return self._watched.memory_info().rss / 2**20
+
+
+def _out_of_memory(limits: SqlLimits) -> QueryLimit:
+    return QueryLimit(f"the query needed more than {limits.memory_mib:,} MiB of memory; narrow it")
+
+
+class _Limited(Ledger):
+    """In the child."""
+
+    limits: SqlLimits
+
+    def answer(self, sql: str, parameters: Parameters) -> bytes:
+        from stepseal.projections.sql.query import fetch, select
+
+        with closing(self._connect(sql)) as db:
+            result = select(db, sql, parameters)
+            columns = [column[0] for column in result.description or ()]
+            rows = fetch(result, self.limits.rows + 1)
+        shown = [{name: jsonable(value) for name, value in row.items()} for row in rows[: self.limits.rows]]
+        answer = dumps(
+            {"columns": list(rows[0]) if rows else columns, "rows": shown, "truncated": rows[len(shown) :] != []}
+        )
+        if len(answer) > _MAX_RESULT_BYTES:
+            raise QueryLimit(f"the result is over {_MAX_RESULT_BYTES >> 20} MiB; select fewer rows or columns")
+        return answer
+
+    def _define(self, db: DuckDBPyConnection, snapshots: Sequence[Snapshot], sql: str) -> None:
+        # No spilling, or a query could fill the disk instead.
+        db.execute("SET temp_directory = ''; SET threads = 2")
+        db.execute("SET memory_limit = ?", [f"{self.limits.memory_mib // 2}MiB"])
+        super()._define(db, snapshots, sql)
+
+
+def _serve(pipe: Connection) -> None:
+    from stepseal.projections.sql import query  # noqa: F401  Loaded before any query's clock starts.
+    from stepseal.projections.store import catalog  # noqa: F401  Loaded before any query's clock starts.
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    settings, limits = json.loads(pipe.recv_bytes())
+    ledger = _Limited(Backend(Settings.read(**settings), create=False))
+    ledger.limits = SqlLimits(*limits)
+    pipe.send_bytes(b"{}")
+    while True:
+        sql, parameters = json.loads(pipe.recv_bytes())
+        signal.alarm(int(ledger.limits.seconds) + 5)  # Ends this process, should the parent have died.
+        try:
+            answer = ledger.answer(sql, parameters)
+        except StepsealError as error:
+            cause = _out_of_memory(ledger.limits) if str(error).startswith("Out of Memory") else error
+            answer = json.dumps([cause.code, str(cause)[:2000]]).encode()
+        except Exception as error:  # Text or a value that can't pass between Python and DuckDB.
+            answer = json.dumps([InvalidInput.code, f"{type(error).__name__}: {error}"[:2000]]).encode()
+        signal.alarm(0)
+        pipe.send_bytes(answer)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,200 @@
+import asyncio
+import inspect
+import json
+
+import anthropic
+import httpx
+import httpx2
+import openai
+import pytest
+
+from stepseal import Divergence, RecordingTransport, recorded
+from stepseal.producers.recorder.replies import read_reply
+from tests.producers.models import ANSWER, MODEL, THOUGHT, chat, model_server
+
+KEY = "sk-test-secret-123"
+QUESTION = [{"role": "user", "content": "Weather in Oslo?"}]
+ran = []
+
+
+@pytest.fixture
+def server():
+    ran.clear()
+    with model_server() as server:
+        yield server
+
+
+@recorded
+def weather(city: str, unit: str = "C"):
+    ran.append(city)
+    return 21
+
+
+@recorded
+def book_flight(to: str):
+    raise AssertionError("the agents here never run it")
+
+
+def client_of(api, server, is_async=False, library=httpx2, **options):
+    http = (library.AsyncClient if is_async else library.Client)(transport=RecordingTransport())
+    kinds = (
+        (anthropic.Anthropic, anthropic.AsyncAnthropic) if api == "messages" else (openai.OpenAI, openai.AsyncOpenAI)
+    )
+    return kinds[is_async](api_key=KEY, base_url=server.url, http_client=http, **options)
+
+
+async def ask(api, client, history, stream):
+    """Everything that the client gave, as plain data."""
+    if api == "messages":
+        reply = client.messages.create(model="m", max_tokens=99, messages=history, stream=stream)
+    elif api == "chat":
+        reply = client.chat.completions.create(model="m", messages=history, stream=stream)
+    else:
+        reply = client.responses.create(model="m", input=history, stream=stream)
+    reply = await reply if inspect.isawaitable(reply) else reply
+    parts = [reply] if not stream else [each async for each in reply] if hasattr(reply, "__aiter__") else list(reply)
+    return [part.to_dict(warnings=False) for part in parts]
+
+
+def told(api, call_id, text):
+    if api == "messages":
+        return {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call_id, "content": text}]}
+    if api == "chat":
+        return {"role": "tool", "tool_call_id": call_id, "content": text}
+    return {"type": "function_call_output", "call_id": call_id, "output": text}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_an_official_client_is_recorded_and_rerun_without_the_model(embedded, server, api, is_async, stream):
+    async def agent():
+        client = client_of(api, server, is_async)
+        with embedded.session("s", "a") as session:
+            first = await ask(api, client, QUESTION, stream)
+            results = [told(api, "c1", str(weather("Oslo"))), told(api, "c2", "booked")]
+            second = await ask(api, client, QUESTION + results, stream)
+            session.log_step("conclusion", ANSWER)
+            session.end("done")
+        await client.close() if is_async else client.close()
+        return first, second
+
+    live = asyncio.run(agent())
+    steps = embedded.replay_session("s").steps
+    first, second = (step for step in steps if step.step_type == "model_result")
+    assert (second.content, second.provenance) == (ANSWER, {"model_id": MODEL})
+    assert (first.metrics["input_tokens"], first.metrics["output_tokens"]) == (11, 7)
+    assert [step.content for step in steps if step.step_type == "reasoning"] == [THOUGHT]
+    if api == "messages":
+        signed, redacted = first.metadata["reasoning_blocks"]
+        assert (signed["signature"], redacted["data"]) == ("sig", "opaque")
+    assert embedded.query("select tool, arguments ->> '$.*' as asked, answered from tool_calls order by tool") == [
+        {"tool": "book_flight", "asked": ["Oslo"], "answered": False},
+        {"tool": "weather", "asked": ["Oslo"], "answered": True},
+    ]
+    assert not any(b"sk-test" in step.body for step in steps)
+
+    with embedded.rerun("s") as run:
+        assert asyncio.run(agent()) == live
+    assert (server.requests, ran, run.unused, len(run.steps)) == (2, ["Oslo"], [], len(steps))
+
+
+def test_a_sound_run_trips_no_flag_and_an_undecorated_tool_is_answered_as_reported(embedded, server, monkeypatch):
+    monkeypatch.setattr("stepseal.producers.recorder.decorator.exchange.recorded_names", {"weather"})
+    client = client_of("chat", server, library=httpx)
+    with embedded.session("s", "a") as session:
+        client.chat.completions.create(model="m", messages=QUESTION)
+        history = [*QUESTION, told("chat", "c1", str(weather("Oslo"))), told("chat", "c2", "booked")]
+        for _ in range(4):
+            client.chat.completions.create(model="m", messages=history)
+        session.log_step("conclusion", ANSWER)
+        session.end("done")
+    assert embedded.query("select result from tool_calls order by step_number") == [
+        {"result": "21"},
+        {"result": "booked"},
+    ]
+    assert embedded.flags() == []
+
+
+def test_chunks_arrive_while_the_model_is_still_writing(embedded, server):
+    server.may_go_on.clear()
+    with embedded.session("s", "a"):
+        client = client_of("messages", server, timeout=10)
+        with client.messages.stream(model="m", max_tokens=9, messages=QUESTION * 2) as stream:
+            assert next(iter(stream)).type == "message_start"
+            assert len(embedded.replay_session("s").steps) == 1
+            server.may_go_on.set()
+            assert stream.get_final_text() == ANSWER
+    assert embedded.replay_session("s").steps[1].content == ANSWER
+
+
+def test_retries_and_refusals_happen_again_and_no_credential_is_stored(embedded, server):
+    client = client_of("chat", server, default_query={"api-key": "sk-test-in-query"})
+    tool = {"type": "mcp", "headers": {"Authorization": "sk-test-for-tool"}}
+
+    def agent():
+        with pytest.raises(openai.AuthenticationError):
+            client.chat.completions.create(model="m", messages=QUESTION * 2, tools=[tool])
+
+    server.refusals = [429, 401]
+    with embedded.session("s", "a"):
+        agent()
+    with embedded.rerun("s"):
+        agent()
+    steps = embedded.replay_session("s").steps
+    assert (server.requests, steps[-1].error) == (2, "HTTP 401: Refused Bearer [redacted]")
+    assert not any(b"sk-test" in step.body for step in steps)
+
+
+def test_a_stream_that_broke_breaks_again_after_the_same_chunks(embedded, server):
+    def agent():
+        seen = []
+        with pytest.raises(openai.APIConnectionError):
+            stream = client_of("chat", server).chat.completions.create(model="m", messages=QUESTION * 2, stream=True)
+            seen.extend(chunk.choices[0].delta.content for chunk in stream)
+        return "".join(seen)
+
+    server.cut = 5
+    with embedded.session("s", "a"):
+        assert agent() == ANSWER[:5]
+    with embedded.rerun("s"):
+        assert (agent(), server.requests) == (ANSWER[:5], 1)
+
+
+@pytest.mark.parametrize("api", ["chat", "messages"])
+def test_a_changed_prompt_is_a_divergence_whatever_the_client_wraps_it_in(embedded, server, api):
+    client = client_of(api, server, max_retries=0)
+    with embedded.session("s", "a"):
+        asyncio.run(ask(api, client, QUESTION, False))
+    with pytest.raises(Divergence, match=r"step 1 .*\n.*messages\[0\].content.*Oslo.*Rome"), embedded.rerun("s"):
+        asyncio.run(ask(api, client, [{"role": "user", "content": "Weather in Rome?"}], False))
+    assert server.requests == 1
+
+
+def test_a_fork_can_replace_a_reply_and_outside_a_session_nothing_is_recorded(embedded, server):
+    def answer():
+        return (
+            client_of("chat", server).chat.completions.create(model="m", messages=QUESTION).choices[0].message.content
+        )
+
+    assert answer() is None and embedded.query("from steps") == []
+    with embedded.session("s", "a"):
+        answer()
+    with embedded.fork("s", replace={2: chat(first=False)[0]}):
+        assert (answer(), server.requests) == (ANSWER, 2)
+
+
+def test_real_anthropic_replies_keep_their_reasoning_and_tokens(data):
+    def replies(value):
+        if isinstance(value, dict) and value.get("type") == "message" and "usage" in value:
+            yield value
+        elif isinstance(value, dict | list):
+            for inner in value.values() if isinstance(value, dict) else value:
+                yield from replies(inner)
+
+    bodies = [body for file in data.glob("anthropic/*.json") for body in replies(json.loads(file.read_text()))]
+    assert bodies
+    for body in bodies:
+        reply = read_reply(body)
+        assert reply.blocks == [block for block in body["content"] if "thinking" in block["type"]]
+        assert (reply.model, reply.metrics["output_tokens"]) == (body["model"], body["usage"]["output_tokens"])

@@ -1,0 +1,155 @@
+import math
+import random
+import shutil
+import threading
+import time
+
+import pytest
+
+from stepseal import AccessDenied, IntegrityError, Ledger
+from stepseal.projections.search import word_index
+from tests.sites import step
+
+
+def found(ledger, text, **options):
+    return [row["session_id"] for row in ledger.search(text, **options)]
+
+
+def index_files(ledger):
+    return sorted(ledger._backend.projection_folder().glob("p*/words/*.parquet"))
+
+
+def test_words_phrases_and_ids_are_found_in_content_and_reasoning(ledger):
+    ledger.log_steps(
+        [
+            step("id", "Approved app-2847"),
+            step("other id", "app-2848 is not 2847"),
+            step("reasons", "ok", reasoning={"considerations": ["thin\ncredit file"], "confidence": 0.4}),
+            step("json", {"note": "one\nfile credit", "city": "Zürich"}),
+            step("nothing", None),
+        ]
+    )
+    assert found(ledger, "app-2847") == ["id"]
+    assert set(found(ledger, "app-2847 app-2848")) == {"id", "other id"}
+    assert found(ledger, '"credit file"') == ["reasons"]
+    assert set(found(ledger, "file")) == {"reasons", "json"}
+    assert found(ledger, "considerations") == []
+    (row,) = ledger.search("zurich")
+    assert (row["step_number"], "Zürich" in row["content"], row["score"] > 0) == (1, True, True)
+
+
+def test_scores_are_bm25_however_the_index_was_built_up(embedded, monkeypatch):
+    monkeypatch.setattr(word_index, "_FILE_STEPS", 40)
+    chance, texts = random.Random(1), []
+    for _ in range(10):  # Enough segments to be merged.
+        new = [chance.choices("abcdefgh", range(1, 9), k=chance.randint(1, 40)) for _ in range(15)]
+        embedded.log_steps([step(str(len(texts) + n), " ".join(words)) for n, words in enumerate(new)])
+        texts += new
+        assert len(embedded.search("h", limit=None)) == sum("h" in words for words in texts)
+    assert len(embedded._backend.snapshots()[0].files) < 10
+
+    def weight(word, words):
+        holders, times = sum(word in each for each in texts), words.count(word)
+        relative_length = len(words) * len(texts) / sum(map(len, texts))
+        idf = math.log(1 + (len(texts) - holders + 0.5) / (holders + 0.5))
+        return idf * times * 2.2 / (times + 1.2 * (0.25 + 0.75 * relative_length))
+
+    rows = embedded.search("a b", limit=None)
+    scores = {str(n): score for n, words in enumerate(texts) if (score := weight("a", words) + weight("b", words))}
+    assert {row["session_id"]: row["score"] for row in rows} == pytest.approx(scores, abs=1e-5)
+    assert [row["score"] for row in rows] == sorted((row["score"] for row in rows), reverse=True)
+    assert embedded.search("a b", limit=5, offset=7) == rows[7:12]
+    with_phrase = {str(n) for n, words in enumerate(texts) if "f g h" in " ".join(words)}
+    assert with_phrase and set(found(embedded, '"f g h"', limit=None)) == with_phrase
+
+
+def test_a_phrase_is_found_behind_many_steps_that_only_seem_to_hold_it(embedded):
+    embedded.log_steps([step("decoy", "red " + "x " * 32 + "flag")] * 500 + [step("real", "y " * 99 + "red flag")])
+    assert found(embedded, '"red flag"', limit=1) == ["real"]
+
+
+def test_steps_without_words_or_with_a_huge_one_are_indexed(embedded):
+    embedded.log_step(**step("empty", "?!"))
+    assert found(embedded, "x") == []
+    embedded.log_steps([step("huge", "z" * 100_000), step("long", "z" * 100)])
+    assert found(embedded, "z" * 100) == ["long"]
+
+
+def test_an_index_from_another_ledger_state_puts_no_words_in_a_mouth_and_rebuild_mends_it(embedded, tmp_path):
+    with Ledger.open(tmp_path / "other") as other:
+        other.log_step(**step(content="I took a bribe"))
+        assert found(other, "bribe") == ["s"]
+        (forged,) = index_files(other)
+    embedded.log_step(**step(content="I took a break"))
+    assert found(embedded, "break") == ["s"]
+    shutil.copy(forged, index_files(embedded)[0])
+    assert found(embedded, "bribe") == []
+    index_files(embedded)[0].write_bytes(b"damaged")
+    with pytest.raises(IntegrityError, match="stepseal rebuild"):
+        embedded.search("break")
+    embedded.rebuild()
+    assert found(embedded, "break") == ["s"]
+
+
+def test_hidden_steps_change_neither_results_nor_scores(embedded):
+    class Narrowed(Ledger):
+        _scope = "one session"
+
+        def _define(self, db, snapshots, sql):
+            db.execute(
+                "ALTER VIEW entries RENAME TO every; CREATE VIEW entries AS FROM every WHERE session_id = 'open'"
+            )
+
+    embedded.log_steps([step("open", "debt"), step("open", "other")])
+    before = Narrowed(embedded._backend).search("debt")
+    embedded.log_steps([step("secret", "debt debt")] * 5)
+    assert Narrowed(embedded._backend).search("debt") == before != []
+
+
+def test_a_result_is_the_row_of_the_view_and_the_record_of_reads_is_not_searched(embedded):
+    embedded.log_steps([step("é/1", {"owes": "debt"}, stage="Intake"), step("b", "other")])
+    (row,) = embedded.search("debt")
+    (expected,) = embedded.query("from steps where session_id = 'é/1'")
+    assert row.keys() - expected.keys() == {"score", "snippet", "highlights"}
+    assert all(row[name] == expected[name] for name in row.keys() & expected.keys())
+    with pytest.raises(AccessDenied):
+        embedded.as_actor("debt", roles=["writer"]).search("debt")
+    assert embedded.query("from access_log")
+    assert embedded.search("debt") == embedded.search("debt", since="1h") == [row]
+
+
+def test_a_ledger_restored_to_an_older_copy_is_indexed_afresh(tmp_path):
+    live, backup, projection = tmp_path / "live", tmp_path / "backup", tmp_path / "projection"
+    with Ledger.open(live) as ledger:
+        ledger.log_step(**step("kept", "first"))
+    shutil.copytree(live, backup)
+    with Ledger.open(live, projection=projection) as ledger:
+        ledger.log_step(**step("lost", "second"))
+        assert found(ledger, "second") == ["lost"]
+    with Ledger.open(backup, projection=projection) as ledger:
+        ledger.log_step(**step("after", "third"))
+        ledger._backend.projection.rebuild()  # As if `rebuild` was killed before it reached the index.
+        assert (found(ledger, "second"), found(ledger, "third")) == ([], ["after"])
+
+
+def test_an_earlier_projection_finds_only_what_was_known_then(embedded, tmp_path):
+    then = embedded.replay(embedded.log_step(**step("early", "word")).audit_id).received_at
+    time.sleep(0.01)
+    embedded.log_step(**step("late", "word"))
+    embedded.rebuild(into=tmp_path / "then", as_of=then)
+    with Ledger.open(embedded._backend.folder, projection=tmp_path / "then") as earlier:
+        assert found(earlier, "word") == ["early"]
+
+
+def test_the_background_indexer_leaves_a_search_nothing_to_do(embedded):
+    embedded.log_step(**step(content="word"))
+    embedded.query("select 1")
+    stop, indexed = threading.Event(), []
+    thread = threading.Thread(target=embedded._index_until, args=[stop])
+    thread.start()
+    while thread.is_alive() and not index_files(embedded):
+        time.sleep(0.02)
+    stop.set()
+    thread.join()
+    assert found(embedded, "word", progress=indexed.append) == ["s"]
+    assert indexed == []
