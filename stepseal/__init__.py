@@ -6,9 +6,11 @@ The names here are the public API. Every submodule is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stepseal.access.errors import AccessDenied, AlreadyDecided, ConsentRequired
 from stepseal.core.errors import (
+    AccessDenied,
+    AlreadyDecided,
     ConfigurationError,
+    ConsentRequired,
     IntegrityError,
     InvalidInput,
     LogUnavailable,

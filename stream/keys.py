@@ -9,6 +9,7 @@ from stepseal.core.entry import Entry, Header, body_hash, encode_header
 from stepseal.core.errors import ConfigurationError
 from stepseal.core.merkle import Frontier
 from stepseal.core.note import Signer, Verifier
+from stepseal.files import sync
 from stepseal.stream.tip import Tip, follow
 
 
@@ -22,7 +23,7 @@ class KeyFolder:
     def find(self, verifier: Verifier) -> Signer | None:
         if verifier not in self._signers:
             try:
-                signer = Signer.parse(self._file(verifier).read_text())
+                signer = Signer.parse(self._file(verifier).read_text("utf-8"))
             except (OSError, ValueError):
                 return None
             if signer.verifier != verifier:
@@ -64,22 +65,12 @@ class KeyFolder:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             descriptor = os.open(self._file(signer.verifier), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            with os.fdopen(descriptor, "w") as file:
+            with os.fdopen(descriptor, "w", encoding="utf-8") as file:
                 file.write(signer.export() + "\n")
             sync(self._file(signer.verifier), self.path)
         except OSError as error:
             raise ConfigurationError(f"can't write a key to {self.path}: {error.strerror}") from None
         return signer
-
-
-def sync(*paths: Path) -> None:
-    """Make files, and the names in folders, durable."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def genesis_entry(keyring: Keyring, partition: int, now_ms: int) -> tuple[Entry, Tip]:

@@ -28,6 +28,9 @@ class Run:
 
 
 class Log(Protocol):
+    signs_at_once: bool
+    """Whether entries commit together with their checkpoint, so that an unsigned one is a fault."""
+
     def keyring(self) -> Keyring:
         """The ledger's identity, from its genesis."""
 
@@ -42,6 +45,12 @@ class Log(Protocol):
 
     def sealed_offset(self, partition: int) -> int:
         """The `next_offset` of the partition's last checkpoint."""
+
+    def stored(self, indexes: Sequence[int]) -> Sequence[Entry | None]:
+        """The entries as they are now, or None for one that is gone. A log with no index gives an empty list."""
+
+    def session_length(self, session_id: str) -> int:
+        """At least this many steps of the session are sealed. A log with no index gives 0."""
 
     def close(self) -> None: ...
 

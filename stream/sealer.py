@@ -14,7 +14,7 @@ from stepseal.core.errors import ConfigurationError, IntegrityError
 from stepseal.stream.keys import KeyFolder
 from stepseal.stream.log import Run, batches
 from stepseal.stream.sequencer import Input, Record, Sealed, recall, seal
-from stepseal.stream.state import SequencerState
+from stepseal.stream.state import SequencerState, check_sqlite
 from stepseal.stream.tip import Tip, follow
 
 logger = logging.getLogger(__name__)
@@ -57,6 +57,7 @@ class Sealer:
         state_file: Path,
         computing: AbstractContextManager[object] | None = None,
     ) -> None:
+        check_sqlite()
         self._computing = computing or nullcontext()  # Held while sealing a batch, never while waiting for the log.
         self._partition = partition
         self._genesis = genesis

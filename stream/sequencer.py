@@ -3,18 +3,17 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from stepseal.core.control import ROOT_TYPES, Keyring
-from stepseal.core.entry import Entry, Header, encode_header
+from stepseal.core.entry import Entry, Header, Outcome, encode_header
 from stepseal.core.errors import IntegrityError, InvalidInput
 from stepseal.core.ids import CONTROL_SESSION, MAX_ID_CHARS, keyed_step_id, positional_step_id
 from stepseal.core.step import MAX_STEP_BYTES, check_step, parse_object
 from stepseal.stream.tip import Followed, Tip
 
-Outcome = Literal["sealed", "duplicate", "conflict", "rejected"]
 # A seen step's key is the index of its session's first entry (0 for control), then a digest of its id.
 ID_BITS = 63  # The most that an SQLite integer holds.
 

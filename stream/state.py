@@ -6,6 +6,7 @@ indexed tables now and then, so a busy session costs them one write and not one 
 
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
 from functools import cache
 from typing import Any
 from zlib import crc32
@@ -13,7 +14,7 @@ from zlib import crc32
 import msgspec
 
 from stepseal.core.control import Keyring
-from stepseal.core.errors import IntegrityError
+from stepseal.core.errors import ConfigurationError, IntegrityError
 from stepseal.core.merkle import Frontier
 from stepseal.core.values import dumps
 from stepseal.stream.log import Run
@@ -45,6 +46,20 @@ _ID_MASK = 2**ID_BITS - 1
 _decode_found = msgspec.json.Decoder(list[tuple[int, Head]]).decode
 _decode_heads = msgspec.json.Decoder(dict[str, Head]).decode
 _decode_ids = msgspec.json.Decoder(tuple[list[int], list[int]]).decode
+
+
+def check_sqlite() -> None:
+    if sqlite3.sqlite_version_info < (3, 38):  # Before it, a build may lack the JSON functions.
+        try:
+            with closing(sqlite3.connect(":memory:")) as db:
+                db.execute("SELECT json_array()")
+            usable = sqlite3.sqlite_version_info >= (3, 31)
+        except sqlite3.OperationalError:
+            usable = False
+        if not usable:
+            raise ConfigurationError(
+                f"stepseal needs SQLite 3.31 or later with its JSON functions; this Python has {sqlite3.sqlite_version}"
+            )
 
 
 class Saved(msgspec.Struct):

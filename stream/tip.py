@@ -1,11 +1,12 @@
 """The verified end of a partition, and how a reader moves it on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stepseal.core.checkpoint import Checkpoint, origin
 from stepseal.core.control import Keyring, changes_keyring
-from stepseal.core.entry import Entry, Header, parse_header
+from stepseal.core.entry import Entry, Header, check_body, parse_header
 from stepseal.core.errors import IntegrityError
 from stepseal.core.merkle import Frontier, leaf_hash
 
@@ -62,6 +63,12 @@ def follow(tip: Tip, entries: list[Entry]) -> Followed:
     nodes = frontier.extend(leaves)
     next_offset = headers[-1].offset + 1 if headers else tip.next_offset
     return Followed(replace(tip, keyring=keyring, frontier=frontier, next_offset=next_offset), headers, leaves, nodes)
+
+
+def require_bodies(headers: Iterable[Header], entries: Iterable[Entry]) -> None:
+    for header, entry in zip(headers, entries, strict=True):
+        if altered := check_body(header, entry.body):
+            raise IntegrityError(f"entry {header.index} of partition {header.partition}, {altered}")
 
 
 def _halt(partition: int, why: str) -> IntegrityError:

@@ -7,14 +7,13 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.util import Finalize
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaException, Producer
 
 from stepseal.core.errors import StepsealError
 from stepseal.producers.publishers.outgoing import Outgoing
-from stepseal.producers.publishers.receipt import Publisher, Receipt
+from stepseal.producers.publishers.receipt import Receipt
 from stepseal.stream.kafka import forking
 from stepseal.stream.kafka.cluster import STEPS_MESSAGE_BYTES
 from stepseal.stream.kafka.log import KafkaLog
@@ -80,7 +79,7 @@ class KafkaPublisher:
             receipt = Receipt(step, self.settle)
             # The callback is a C function, so a signal handler that raises can't lose a report half-way.
             report: dict[Any, Any] = {}
-            receipt._delivery = report
+            receipt.delivery = report
             arguments = (self._topic, step.body, step.session_id, -1 if partition is None else partition)
             try:
                 if len(self._pending) >= MAX_QUEUED_STEPS:
@@ -122,20 +121,20 @@ class KafkaPublisher:
     def settle(self, receipts: Sequence[Receipt], timeout: float | None = None) -> None:
         timeout = self._cluster.timeout_s if timeout is None else timeout
         deadline = time.monotonic() + timeout
-        waiting = [receipt for receipt in receipts if receipt._outcome is None]
-        if not all(isinstance(receipt._delivery, _Delivered) for receipt in waiting):
+        waiting = [receipt for receipt in receipts if receipt.outcome is None]
+        if not all(isinstance(receipt.delivery, _Delivered) for receipt in waiting):
             self.flush(timeout)
         by_partition: dict[int, dict[int, Receipt]] = defaultdict(dict)
         for receipt in waiting:
-            if not isinstance(receipt._delivery, _Delivered):
+            if not isinstance(receipt.delivery, _Delivered):
                 raise self._cluster.unavailable("the step was not delivered by this process")
-            by_partition[receipt._delivery.partition][receipt._delivery.offset] = receipt
+            by_partition[receipt.delivery.partition][receipt.delivery.offset] = receipt
         for partition, by_offset in by_partition.items():
-            since_ms = min(receipt._delivery.received_ms for receipt in by_offset.values())
+            since_ms = min(receipt.delivery.received_ms for receipt in by_offset.values())
             step_ids = {offset: receipt.step_id for offset, receipt in by_offset.items()}
             outcomes = find_outcomes(self._log, partition, step_ids, since_ms, deadline)
             for offset, receipt in by_offset.items():
-                receipt._outcome, receipt.reason = outcomes[offset]
+                receipt.outcome, receipt.reason = outcomes[offset]
 
     def written(self) -> dict[int, int]:
         return dict(self._written)
@@ -190,7 +189,7 @@ class KafkaPublisher:
             self._fail(error.args[0])
         with self._collecting:
             pending, written = self._pending, self._written
-            while pending and (report := pending[0]._delivery):
+            while pending and (report := pending[0].delivery):
                 if type(report) is dict:
                     ((failure, message),) = report.items()
                     if failure is not None:
@@ -200,7 +199,7 @@ class KafkaPublisher:
                     if offset is None or offset < 0:  # A retry that the broker had already written.
                         offset = written.get(partition, 0)
                     written[partition] = max(written.get(partition, 0), offset + 1)
-                    pending[0]._delivery = _Delivered(partition, offset, message.timestamp()[1])
+                    pending[0].delivery = _Delivered(partition, offset, message.timestamp()[1])
                 self._collected += 1
                 pending.popleft()
 
@@ -222,11 +221,3 @@ class KafkaPublisher:
                     return producer.produce(*arguments, report.__setitem__)
             if time.monotonic() > deadline:
                 raise self._cluster.unavailable("the queue of undelivered steps is full; this step was not taken")
-
-
-def open_publisher(log: KafkaLog, spool: Path | None) -> Publisher:
-    if spool is None:
-        return KafkaPublisher(log)
-    from stepseal.producers.publishers.spooler import SpoolingPublisher
-
-    return SpoolingPublisher(log, spool)

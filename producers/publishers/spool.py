@@ -1,6 +1,5 @@
 """Steps on disk, waiting for Kafka. Each writer has a folder, locked while it lives, of numbered files."""
 
-import fcntl
 import logging
 import os
 import secrets
@@ -14,8 +13,8 @@ from zlib import crc32
 
 import msgspec
 
+from stepseal.files import BINARY, at_fork, claim, sync
 from stepseal.producers.publishers.outgoing import Outgoing
-from stepseal.stream.keys import sync
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ class SpoolWriter:
         if self._open is None or self.files[-1].size_bytes >= _FILE_BYTES:
             self._finish_file()
             file = SpoolFile(self._folder / f"{self.count:016}-{secrets.token_hex(2)}.steps", self.count)
-            descriptor = os.open(file.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            descriptor = os.open(file.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | BINARY, 0o600)
             self.files.append(file)
             self._open = descriptor
         file, written = self.files[-1], 0
@@ -133,13 +132,7 @@ def _line(step: Outgoing) -> bytes:
 
 
 def _lock(folder: Path) -> int:
-    descriptor = os.open(folder, os.O_RDONLY)
-    _held.add(descriptor)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        _unlock(descriptor)
-        raise
+    _held.add(descriptor := claim(folder))
     return descriptor
 
 
@@ -164,4 +157,4 @@ def _drop_parents_locks() -> None:
         _unlock(descriptor)
 
 
-os.register_at_fork(after_in_child=_drop_parents_locks)
+at_fork(after_in_child=_drop_parents_locks)

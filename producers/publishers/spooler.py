@@ -1,7 +1,6 @@
 """Publishing through a spool: steps go to disk first, and a thread takes them on to Kafka."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 from weakref import WeakSet, WeakValueDictionary
 
 from stepseal.core.errors import IntegrityError, LogUnavailable, StepsealError
+from stepseal.files import at_fork
 from stepseal.producers.publishers import spool
 from stepseal.producers.publishers.kafka import KafkaPublisher
 from stepseal.producers.publishers.outgoing import Outgoing
@@ -36,12 +36,12 @@ class SpoolingPublisher:
         self._log = log
         self._cluster = log.cluster
         self._root = folder / log.cluster.steps_topic
-        self._reset()
+        self.start_afresh()
         _publishers.add(self)
         if any(self._root.glob("*.writer")):
             self._start()
 
-    def _reset(self) -> None:
+    def start_afresh(self) -> None:
         self._kafka = KafkaPublisher(self._log, flush_at_exit=False)
         self._changed = threading.Condition()
         self._closing = threading.Event()
@@ -94,7 +94,7 @@ class SpoolingPublisher:
     def settle(self, receipts: Sequence[Receipt], timeout: float | None = None) -> None:
         timeout = self._cluster.timeout_s if timeout is None else timeout
         deadline = time.monotonic() + timeout
-        if any(receipt._delivery is None for receipt in receipts):
+        if any(receipt.delivery is None for receipt in receipts):
             self.flush(timeout)
         self._kafka.settle(receipts, max(deadline - time.monotonic(), 0))
 
@@ -188,7 +188,7 @@ class SpoolingPublisher:
             if len(sent) == file.count:
                 for number, each in enumerate(sent, file.first):
                     if receipt := self._receipts.pop(number, None):
-                        receipt._delivery = each._delivery
+                        receipt.delivery = each.delivery
             else:
                 self._damage = IntegrityError(f"steps were lost: {file.path} was damaged or deleted before delivery")
             writer.files.popleft()
@@ -211,7 +211,7 @@ _publishers: WeakSet[SpoolingPublisher] = WeakSet()
 
 def _start_afresh() -> None:
     for publisher in _publishers:
-        publisher._reset()
+        publisher.start_afresh()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+at_fork(after_in_child=_start_afresh)

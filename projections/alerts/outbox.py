@@ -13,13 +13,15 @@ from typing import Any
 
 import msgspec
 from duckdb import DuckDBPyConnection
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from stepseal.core.errors import ConfigurationError, InvalidInput
 from stepseal.core.values import dumps, jsonable
+from stepseal.files import lock
 from stepseal.projections.analysis import flags
-from stepseal.projections.sql.filters import Filters, statement
+from stepseal.projections.sql.filters import Filters
 from stepseal.projections.sql.query import fetch, select
+from stepseal.projections.sql.statements import statement
 from stepseal.projections.store.manifest import Snapshot
 from stepseal.projections.store.marks import Mark
 
@@ -40,7 +42,7 @@ class Alerts:
     def __init__(self, path: Path) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(path.with_suffix(".lock"), timeout=0)
+            self._lock = lock(path.with_suffix(".lock"), 0)
             self._lock.acquire()
             self._store = sqlite3.connect(path)
             self._store.executescript(statement("alerts"))

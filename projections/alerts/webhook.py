@@ -7,6 +7,7 @@ import threading
 import time
 
 import httpx
+import tenacity
 
 from stepseal.core.errors import InvalidInput
 
@@ -40,25 +41,27 @@ class Webhook:
 
     def deliver(self, message_id: str, body: bytes, stop: threading.Event) -> bool:
         """Whether the receiver took the message, within a few attempts."""
+        attempts = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda refusal: refusal is not None),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS) | tenacity.stop_when_event_set(stop),
+            wait=_pause_s,
+            sleep=stop.wait,  # type: ignore[arg-type]
+            retry_error_callback=lambda _: httpx.Headers(),
+        )
         with httpx.Client(timeout=_TIMEOUT_S) as client:
-            for attempt in range(_ATTEMPTS):
-                pause_s = _FIRST_PAUSE_S * 2**attempt
-                try:
-                    # Streamed, so that the answer's body is never read.
-                    with client.stream(
-                        "POST", self._url, content=body, headers=self._headers(message_id, body)
-                    ) as answer:
-                        if answer.is_success:
-                            return True
-                    problem = f"status {answer.status_code}"
-                    if (asked := answer.headers.get("retry-after", "")).isdecimal():
-                        pause_s = min(float(asked), _MAX_PAUSE_S)
-                except httpx.HTTPError as error:
-                    problem = type(error).__name__
-                logger.warning("%s did not take the alerts (%s); they are kept", self.host, problem)
-                if attempt + 1 == _ATTEMPTS or stop.wait(pause_s):
-                    break
-        return False
+            return attempts(lambda: httpx.Headers() if stop.is_set() else self._post(client, message_id, body)) is None
+
+    def _post(self, client: httpx.Client, message_id: str, body: bytes) -> httpx.Headers | None:
+        """None if the message was taken; otherwise the headers of the refusal."""
+        try:  # Streamed, so that the answer's body is never read.
+            with client.stream("POST", self._url, content=body, headers=self._headers(message_id, body)) as answer:
+                if answer.is_success:
+                    return None
+            problem, headers = f"status {answer.status_code}", answer.headers
+        except httpx.HTTPError as error:
+            problem, headers = type(error).__name__, httpx.Headers()
+        logger.warning("%s did not take the alerts (%s); they are kept", self.host, problem)
+        return headers
 
     def _headers(self, message_id: str, body: bytes) -> dict[str, str]:
         now = str(int(time.time()))
@@ -69,3 +72,8 @@ class Webhook:
             "webhook-timestamp": now,
             "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
         }
+
+
+def _pause_s(state: tenacity.RetryCallState) -> float:
+    asked = state.outcome.result().get("retry-after", "") if state.outcome else ""
+    return min(float(asked), _MAX_PAUSE_S) if asked.isdecimal() else _FIRST_PAUSE_S * 2.0 ** (state.attempt_number - 1)

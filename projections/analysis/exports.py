@@ -19,7 +19,8 @@ from duckdb import DuckDBPyConnection
 from stepseal.core.errors import InvalidInput
 from stepseal.core.step import Step
 from stepseal.core.values import dumps
-from stepseal.projections.sql.filters import Filters, statement
+from stepseal.projections.sql.filters import Filters
+from stepseal.projections.sql.statements import statement
 from stepseal.projections.store.columns import SCHEMA
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,9 @@ from duckdb import DuckDBPyConnection
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.values import jsonable
-from stepseal.projections.sql.filters import Filters, page, statement
+from stepseal.projections.sql.filters import Filters, page
 from stepseal.projections.sql.query import fetch
+from stepseal.projections.sql.statements import statement
 
 _MAX_TERMS = 32
 

@@ -8,8 +8,9 @@ from duckdb import DuckDBPyConnection
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stepseal.core.errors import ConfigurationError, InvalidInput
-from stepseal.projections.sql.filters import Filters, statement
+from stepseal.projections.sql.filters import Filters
 from stepseal.projections.sql.query import fetch
+from stepseal.projections.sql.statements import statement
 
 Model = TypeVar("Model", bound=BaseModel)
 RuleName = Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]{0,63}$")]

@@ -6,8 +6,9 @@ from typing import Any
 from duckdb import DuckDBPyConnection
 
 from stepseal.core.errors import InvalidInput
-from stepseal.projections.sql.filters import Filters, statement
+from stepseal.projections.sql.filters import Filters
 from stepseal.projections.sql.query import fetch
+from stepseal.projections.sql.statements import statement
 
 _SORTS = {"recent": "last_step_at", "steps": "step_count", "duration": "duration_s"}
 _BATCH_ROWS = 1000

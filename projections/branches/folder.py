@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
-from filelock import FileLock
 
 from stepseal.core.errors import ConfigurationError, InvalidInput, NotFound
 from stepseal.core.values import jsonable
-from stepseal.stream.keys import sync
+from stepseal.files import lock, publish, sync
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -148,14 +147,13 @@ class BranchFolder:
     def _publish(self, branch: Branch) -> None:
         draft = self.path(branch) / "branch.new"
         draft.write_bytes(msgspec.json.encode(branch))
-        sync(draft)
-        draft.replace(self.path(branch) / _MANIFEST)
+        publish(draft, self.path(branch) / _MANIFEST)
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[None]:
         try:
             self._root.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._root / f"{name}.lock", poll_interval=0.005):
+            with lock(self._root / f"{name}.lock"):
                 yield
         except OSError as error:
             raise ConfigurationError(f"can't use the branches in {self._root}: {error}") from error

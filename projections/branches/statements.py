@@ -16,7 +16,7 @@ from stepseal.core.values import dumps, jsonable
 from stepseal.projections.branches.folder import Contents
 from stepseal.projections.sql.query import Parameters, fetch, sql_errors
 from stepseal.projections.sql.tables import quoted, table_name
-from stepseal.projections.store.catalog import _duckdb
+from stepseal.projections.store.catalog import database
 from stepseal.projections.store.manifest import Snapshot
 
 _CHANGES_ROWS = (StatementType.INSERT, StatementType.UPDATE, StatementType.DELETE, StatementType.MERGE_INTO)
@@ -95,16 +95,16 @@ def _views(db: DuckDBPyConnection) -> list[Any]:
 def _tables(db: DuckDBPyConnection) -> dict[str, Contents]:
     found = {}
     listed = db.execute("SELECT database_name, schema_name, table_name, sql FROM duckdb_tables()").fetchall()
-    for database, schema, name, definition in listed:
-        place = ".".join(map(quoted, (database, schema, name)))
-        key = name.lower() if (database, schema) == ("memory", "main") else place
+    for attached, schema, name, definition in listed:
+        place = ".".join(map(quoted, (attached, schema, name)))
+        key = name.lower() if (attached, schema) == ("memory", "main") else place
         found[key] = Contents(definition, db.sql(f"FROM {place}").to_arrow_table())
     return found
 
 
 def _check_restorable(name: str, contents: Contents) -> None:
     """One table that can't be read back would spoil the branch."""
-    with closing(_duckdb(":memory:", enable_external_access=False)) as scratch:
+    with closing(database(":memory:", enable_external_access=False)) as scratch:
         try:
             restore(scratch, name, contents)
         except duckdb.Error:

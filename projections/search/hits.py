@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -51,20 +50,21 @@ def results(
 
 def _read(snapshots: Sequence[Snapshot], hits: Sequence[Hit]) -> list[dict[str, Any]]:
     """Not in SQL: opening a database and planning a query would take longer than the whole search."""
-    groups: dict[tuple[Path, segments.Segment, int], list[int]] = {}
+    reads = []
     for snapshot in snapshots:
+        groups: dict[tuple[segments.Segment, int], list[int]] = {}
         first = snapshot.partition << PARTITION_SHIFT
         for segment in snapshot.manifest.segments:
             own = [hit for hit in hits if segment.start <= hit.key - first < segment.end]
-            for number, hit in _groups_holding(snapshot.folder, segment, own) if own else ():
-                groups.setdefault((snapshot.folder, segment, number), []).append(hit.key - first)
-    reads = [threads().submit(_steps_at, *group, indexes) for group, indexes in groups.items()]
+            for number, hit in _groups_holding(snapshot, segment, own) if own else ():
+                groups.setdefault((segment, number), []).append(hit.key - first)
+        reads += [threads().submit(_steps_at, snapshot, *group, indexes) for group, indexes in groups.items()]
     return [row for read in reads for row in read.result()]
 
 
-def _groups_holding(folder: Path, segment: segments.Segment, hits: Sequence[Hit]) -> list[tuple[int, Hit]]:
+def _groups_holding(snapshot: Snapshot, segment: segments.Segment, hits: Sequence[Hit]) -> list[tuple[int, Hit]]:
     """A segment is sorted by session, so few of its row groups can hold a hit."""
-    with segments.opened(folder, segment) as (_, ranges):
+    with snapshot.opened(segment) as (_, ranges):
         return [
             (number, hit)
             for number, bounds in enumerate(ranges)
@@ -73,8 +73,8 @@ def _groups_holding(folder: Path, segment: segments.Segment, hits: Sequence[Hit]
         ]
 
 
-def _steps_at(folder: Path, segment: segments.Segment, group: int, indexes: list[int]) -> list[dict[str, Any]]:
-    with segments.opened(folder, segment) as (file, _):
+def _steps_at(snapshot: Snapshot, segment: segments.Segment, group: int, indexes: list[int]) -> list[dict[str, Any]]:
+    with snapshot.opened(segment) as (file, _):
         table = file.read_row_group(group, ["kind", *_READ], use_threads=False)
         table = table.filter(pc.is_in(table["entry_index"], pa.array(indexes)))
         return list(table.filter(are_steps(table)).to_pylist())

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection
 
 from stepseal.core.errors import ProjectionAltered
+from stepseal.files import sync
 from stepseal.projections.search.words import Clause
-from stepseal.projections.sql.filters import statement
-from stepseal.stream.keys import sync
+from stepseal.projections.sql.statements import statement
 
 STEPS_SUFFIX = ".arrow"
 PARTITION_SHIFT = 48  # A step's key is its partition, shifted by this, plus its entry index.

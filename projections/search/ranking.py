@@ -1,7 +1,6 @@
 """BM25 over the word index. A phrase counts as one term."""
 
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, reduce
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from stepseal.files import at_fork
 from stepseal.projections.search.postings import Postings
 from stepseal.projections.search.words import Clause
 
@@ -29,7 +29,7 @@ def threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(pa.cpu_count(), "stepseal-search")
 
 
-os.register_at_fork(after_in_child=threads.cache_clear)
+at_fork(after_in_child=threads.cache_clear)
 
 
 def rank(files: Sequence[Postings], clauses: Sequence[Clause], scope: Mapping[int, pa.Array] | None) -> Iterator[Hit]:

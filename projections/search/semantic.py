@@ -23,7 +23,8 @@ from stepseal.core.errors import ConfigurationError, InvalidInput, ProjectionAlt
 from stepseal.projections.search import embedding
 from stepseal.projections.search.hits import KEY, results
 from stepseal.projections.search.ranking import Hit
-from stepseal.projections.sql.filters import Filters, statement
+from stepseal.projections.sql.filters import Filters
+from stepseal.projections.sql.statements import statement
 from stepseal.projections.store.manifest import Snapshot
 from stepseal.projections.store.marks import Mark, steps_in
 

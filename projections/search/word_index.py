@@ -14,9 +14,9 @@ import duckdb
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
-from filelock import FileLock
 
 from stepseal.core.errors import ConfigurationError
+from stepseal.files import lock, replace
 from stepseal.projections.search import postings, words
 from stepseal.projections.search.postings import PARTITION_SHIFT
 from stepseal.projections.store.manifest import Snapshot
@@ -52,7 +52,7 @@ class WordIndex:
             return pieces
         try:
             self.folder.mkdir(exist_ok=True)
-            with FileLock(self.folder / "words.lock", poll_interval=0.01):
+            with lock(self.folder / "words.lock"):
                 return self._extend(progress, stop, anew)
         except OSError as error:
             raise ConfigurationError(
@@ -128,7 +128,7 @@ class WordIndex:
                 (self.folder / name).touch()  # Its grace period starts now.
         draft = self.folder / "words.new"
         draft.write_bytes(msgspec.json.encode(pieces))
-        draft.replace(self.folder / _MANIFEST)
+        replace(draft, self.folder / _MANIFEST)
         for path in self.folder.glob("*.parquet"):
             if path.name not in live and path.stat().st_mtime <= time.time() - self._grace_s:
                 path.with_suffix(postings.STEPS_SUFFIX).unlink(missing_ok=True)

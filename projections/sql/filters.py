@@ -1,28 +1,19 @@
 """The filters and the paging that every listing shares."""
 
-import re
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from duckdb import DuckDBPyConnection
 
 from stepseal.core.errors import InvalidInput
-from stepseal.core.values import jsonable, to_datetime
-from stepseal.projections.store.catalog import SQL
+from stepseal.core.times import typed_time
+from stepseal.core.values import jsonable
 
 _COLUMNS = {"agent": "agent_id", "session": "session_id", "step_type": "step_type", "stage": "lower(stage)"}
 _NAMES = (*_COLUMNS, "outcome", "since", "until")
 _ANY_CASE = ("step_type", "stage", "outcome")
-_AGO = re.compile(
-    r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw]|(?:sec(?:ond)?|min(?:ute)?|hour|day|week)s?)(?: ago)?", re.IGNORECASE
-)
-_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
-_YEAR_LAST = re.compile(r"\d\d?[-/.]\d\d?[-/.](\d\d){1,2}")
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _MAX_COUNT = 2**53
 
 
@@ -39,7 +30,10 @@ class Filters:
         if unknown := given.keys() - _NAMES:
             raise InvalidInput(f"{min(unknown)!r:.60} is not a filter; the filters are {', '.join(_NAMES)}")
         names = {name: _texts(name, given[name]) for name in _NAMES[:-2] if given.get(name) is not None}
-        since, until = (None if given.get(name) is None else _moment(name, given[name]) for name in _NAMES[-2:])
+        since, until = (
+            None if given.get(name) is None else typed_time(name, given[name], whole_day=name == "until")
+            for name in _NAMES[-2:]
+        )
         if since and until and since > until:
             raise InvalidInput(f"since ({since:%Y-%m-%d %H:%M} UTC) is later than until ({until:%Y-%m-%d %H:%M} UTC)")
         return cls(names, since, until)
@@ -70,11 +64,6 @@ class Filters:
         return " AND ".join(conditions) or "true", values
 
 
-def statement(name: str, where: str = "true") -> str:
-    """The text of a file in sql/, with a condition from `Filters.where` in place of {where}."""
-    return (SQL / f"{name}.sql").read_text("utf-8").replace("{where}", where)
-
-
 def page(limit: int | None, offset: int) -> dict[str, int]:
     """Values for `LIMIT $limit OFFSET $offset`."""
     values = {"limit": _MAX_COUNT if limit is None else limit, "offset": offset}
@@ -89,33 +78,3 @@ def _texts(name: str, value: Any) -> list[str]:
     if not isinstance(values, Sequence | set | frozenset) or not all(isinstance(each, str) for each in values):
         raise InvalidInput(f"{name} must be text, or a list of texts")
     return [jsonable(each.lower() if name in _ANY_CASE else each) for each in values]
-
-
-def _date(text: str) -> date | None:
-    with suppress(ValueError):
-        return date.fromisoformat(text)
-    for spelling in _DATES:
-        with suppress(ValueError):
-            return date(*time.strptime(text.replace(",", ""), spelling)[:3])
-    return None
-
-
-def _moment(name: str, value: Any) -> datetime:
-    if isinstance(value, str) and _YEAR_LAST.fullmatch(value.strip()):
-        raise InvalidInput(f"{name}: {value!r:.60} may have its day or its month first; write it like 2026-03-02")
-    try:
-        if isinstance(value, str):
-            value = value.strip()
-            if ago := _AGO.fullmatch(value):
-                value = timedelta(**{_UNITS[ago[2][0].lower()]: float(ago[1])})
-            else:
-                value = _date(value) or value
-        if isinstance(value, timedelta):
-            return datetime.now(UTC) - value
-        if name == "until" and type(value) is date:  # "Until Friday" includes Friday.
-            value = datetime.combine(value, datetime.max.time())
-        return to_datetime(value.upper() if isinstance(value, str) else value)
-    except (InvalidInput, OverflowError):
-        raise InvalidInput(
-            f"{name}: {value!r:.60} is not a time; write it like 7d, 24h, 30m, 2026-03-02 or 2026-03-02T14:05Z"
-        ) from None

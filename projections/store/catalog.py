@@ -13,18 +13,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet as pq
-from filelock import FileLock
 
+from stepseal import files
 from stepseal.core.errors import ProjectionAltered
+from stepseal.projections.sql.statements import FOLDER, statement
 from stepseal.projections.store.columns import SCHEMA
 from stepseal.projections.store.manifest import Snapshot
-from stepseal.stream.keys import sync
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 CATALOG = "catalog.duckdb"
-SQL = Path(__file__).parents[1] / "sql"
 
 _STAMP = "catalog.stamp"  # Says which views and files the catalog was written for.
 _EMPTY = "empty.parquet"  # Gives the views their columns while there are no segments.
@@ -36,7 +35,7 @@ _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": 
 _FILE_FORMAT: dict[str, Any] = {"storage_compatibility_version": "v1.2.0", "default_block_size": 16384, "threads": 1}
 
 
-def _duckdb(path: Path | str, read_only: bool = False, **config: Any) -> "DuckDBPyConnection":
+def database(path: Path | str, read_only: bool = False, **config: Any) -> "DuckDBPyConnection":
     import duckdb  # Replay needs no SQL, and this import takes longer than one does.
 
     return duckdb.connect(path, read_only, {**_OFFLINE, **config})
@@ -45,7 +44,7 @@ def _duckdb(path: Path | str, read_only: bool = False, **config: Any) -> "DuckDB
 @cache
 def _views() -> str:
     """views.sql first, then the views that build on it."""
-    return "\n".join(path.read_text() for path in sorted(SQL.glob("views*.sql")))
+    return "\n".join(statement(path.stem) for path in sorted(FOLDER.glob("views*.sql")))
 
 
 def _views_for(sql: str) -> str:
@@ -64,7 +63,7 @@ def connect(
     folder: Path, snapshots: Sequence[Snapshot], sizes: Sequence[int] | None = None, sql: str = ""
 ) -> "DuckDBPyConnection":
     """A private in-memory database with the views. `sizes` shows each partition as it was at that size."""
-    db = _duckdb(":memory:", temp_directory=f"{tempfile.gettempdir()}/stepseal-{secrets.token_hex(8)}")
+    db = database(":memory:", temp_directory=f"{tempfile.gettempdir()}/stepseal-{secrets.token_hex(8)}")
     db.execute("SET parquet_metadata_cache = true; SET enable_progress_bar = false")
     source = "SELECT * FROM read_parquet(segment_files(), hive_partitioning = false)"
     if sizes is not None:
@@ -72,8 +71,8 @@ def connect(
     # Creating a view reads its files, so the real ones are put in last.
     db.execute(f"CREATE MACRO segment_files() AS [{literal(_escaped(folder / _EMPTY))}]")
     db.execute(f"CREATE VIEW entries AS {source}; {_views_for(sql)}")
-    if files := [literal(_escaped(file)) for snapshot in snapshots for file in snapshot.files]:
-        db.execute(f"CREATE OR REPLACE MACRO segment_files() AS [{','.join(files)}]")
+    if paths := [literal(_escaped(file)) for snapshot in snapshots for file in snapshot.files]:
+        db.execute(f"CREATE OR REPLACE MACRO segment_files() AS [{','.join(paths)}]")
     return db
 
 
@@ -81,16 +80,15 @@ def publish(folder: Path, snapshots: Callable[[], list[Snapshot]], force: bool =
     """Replace the catalog if it is behind the manifests. Clients that have the old one keep their snapshot."""
     if not force and (folder / CATALOG).exists() and _read_stamp(folder) == _stamp(folder, snapshots()):
         return
-    with FileLock(folder / "catalog.lock", poll_interval=0.005):
+    with files.lock(folder / "catalog.lock"):
         current, draft = snapshots(), folder / "catalog.new"
         if force or not (folder / _EMPTY).exists():
             pq.write_table(SCHEMA.empty_table(), draft)
-            sync(draft)
-            draft.replace(folder / _EMPTY)
+            files.publish(draft, folder / _EMPTY)
         _write(draft, folder, _names(folder, current))
         (folder / f"{CATALOG}.wal").unlink(missing_ok=True)  # Left by a client that opened it for writing.
-        draft.replace(folder / CATALOG)
-        (folder / _STAMP).write_text(_stamp(folder, current))
+        files.replace(draft, folder / CATALOG)
+        (folder / _STAMP).write_text(_stamp(folder, current), "utf-8")
 
 
 def check(folder: Path, snapshots: Callable[[], list[Snapshot]]) -> str | None:
@@ -107,7 +105,7 @@ def check(folder: Path, snapshots: Callable[[], list[Snapshot]]) -> str | None:
     with tempfile.TemporaryDirectory() as scratch:
         found, expected = Path(scratch, "found.duckdb"), Path(scratch, "expected.duckdb")
         try:
-            with FileLock(folder / "catalog.lock", poll_interval=0.005) if writable else nullcontext():
+            with files.lock(folder / "catalog.lock") if writable else nullcontext():
                 current, stamp = snapshots(), _read_stamp(folder)
                 found.write_bytes((folder / CATALOG).read_bytes())
             if pq.read_metadata(folder / _EMPTY).num_rows or (folder / f"{CATALOG}.wal").exists():
@@ -137,13 +135,13 @@ def check(folder: Path, snapshots: Callable[[], list[Snapshot]]) -> str | None:
 
 
 def _definitions(path: Path) -> set[tuple[Any, ...]]:
-    with closing(_duckdb(path, read_only=True, enable_external_access=False)) as db:
-        return set(db.execute((SQL / "definitions.sql").read_text()).fetchall())
+    with closing(database(path, read_only=True, enable_external_access=False)) as db:
+        return set(db.execute(statement("definitions")).fetchall())
 
 
 def _read_stamp(folder: Path) -> str:
     try:
-        return (folder / _STAMP).read_text(errors="replace")
+        return (folder / _STAMP).read_text("utf-8", "replace")
     except FileNotFoundError:
         return ""
 
@@ -154,7 +152,7 @@ def _views_digest() -> str:
 
 
 def _names(folder: Path, snapshots: list[Snapshot]) -> list[str]:
-    return [str(file.relative_to(folder)) for snapshot in snapshots for file in snapshot.files] or [_EMPTY]
+    return [file.relative_to(folder).as_posix() for snapshot in snapshots for file in snapshot.files] or [_EMPTY]
 
 
 def _stamp(folder: Path, snapshots: list[Snapshot]) -> str:
@@ -165,12 +163,12 @@ def _write(path: Path, folder: Path, names: list[str]) -> None:
     import duckdb
 
     Path(f"{path}.wal").unlink(missing_ok=True)
-    files = ",".join(f"folder || {literal(name)}" for name in names)
+    listed = ",".join(f"folder || {literal(name)}" for name in names)
     try:
         path.write_bytes(_template())
-        with closing(_duckdb(path, **_FILE_FORMAT)) as db:
+        with closing(database(path, **_FILE_FORMAT)) as db:
             db.execute(
-                f"BEGIN; CREATE OR REPLACE MACRO files_in(folder) AS [{files}];"
+                f"BEGIN; CREATE OR REPLACE MACRO files_in(folder) AS [{listed}];"
                 f"CREATE OR REPLACE MACRO written_in() AS {literal(_escaped(folder) + '/')}; COMMIT; CHECKPOINT"
             )
     except duckdb.Error as error:
@@ -183,11 +181,11 @@ def _template() -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, CATALOG)
         pq.write_table(SCHEMA.empty_table(), Path(scratch, _EMPTY))
-        with closing(_duckdb(path, **_FILE_FORMAT)) as db:
-            db.execute((SQL / "catalog.sql").read_text() + _views())
+        with closing(database(path, **_FILE_FORMAT)) as db:
+            db.execute(statement("catalog") + _views())
         return path.read_bytes()
 
 
 def _escaped(path: Path) -> str:
     """DuckDB reads every path as a pattern."""
-    return glob.escape(str(path))
+    return glob.escape(path.as_posix())

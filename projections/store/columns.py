@@ -1,7 +1,6 @@
 """Entries as rows. The projector writes with this, and replay and verify recompute with it."""
 
 from collections.abc import Sequence
-from hashlib import sha256
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +10,7 @@ from msgspec import Raw
 
 from stepseal.core.attestation import attested_writer
 from stepseal.core.control import Keyring
-from stepseal.core.entry import Entry, Header
+from stepseal.core.entry import Entry, Header, body_state
 from stepseal.core.values import parse_time, to_micros
 
 _ABSENT: Any = None
@@ -95,7 +94,7 @@ def to_rows(headers: Sequence[Header], leaves: Sequence[bytes], entries: Sequenc
     steps, intact, created = [], [], []
     for header, entry in zip(headers, entries, strict=True):
         step, micros = _NO_BODY, header.received_ms * 1000
-        sound = sha256(entry.body).hexdigest() == header.body_sha256
+        sound = body_state(header, entry.body) == "present"
         if sound and header.kind in ("step", "conflict"):
             try:
                 try:

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from stepseal.core.entry import check_body
 from stepseal.core.errors import IntegrityError, InvalidInput
 from stepseal.core.merkle import Frontier
 from stepseal.core.recorded import RecordedEntry, recorded_entry
 from stepseal.projections.store.manifest import Snapshot
 from stepseal.stream.log import Log
-from stepseal.stream.tip import Tip, follow
+from stepseal.stream.tip import Tip, follow, require_bodies
 
 # The ledger, then for each partition: a checkpoint's position and size, and the next entry to give.
 _POSITION = re.compile(r"([0-9a-f]{8})((?:_\d{1,18}\.\d{1,18}\.\d{1,18})+)")
@@ -46,8 +45,7 @@ def _from(log: Log, snapshots: Sequence[Snapshot], ledger: str, marks: list[str]
             tip.check(run.note)
             for header, entry in zip(headers, run.entries, strict=True):
                 if wanted <= header.index < snapshot.manifest.rows:
-                    if altered := check_body(header, entry.body):
-                        raise IntegrityError(f"entry {header.index} of partition {partition}, {altered}")
+                    require_bodies([header], [entry])
                     if header.index + 1 == tip.size:
                         position, size = run.position, tip.size
                     marks[partition] = f"{position}.{size}.{header.index + 1}"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,9 +13,9 @@ import pyarrow as pa
 from stepseal.core import merkle
 from stepseal.core.control import Keyring
 from stepseal.core.errors import ConfigurationError, IntegrityError, ProjectionAltered
+from stepseal.files import publish
 from stepseal.projections.store import segments
 from stepseal.projections.store.segments import FileName, Segment
-from stepseal.stream.keys import sync
 from stepseal.stream.tip import Tip
 
 MANIFEST = "manifest.json"
@@ -68,9 +68,7 @@ class Snapshot:
     def publish(self) -> None:
         draft = self.folder / "manifest.new"
         draft.write_bytes(msgspec.json.encode(self.manifest))
-        sync(draft)
-        draft.replace(self.folder / MANIFEST)
-        sync(self.folder)
+        publish(draft, self.folder / MANIFEST)
 
     @cached_property
     def tip(self) -> Tip:
@@ -94,11 +92,12 @@ class Snapshot:
             file = (self.folder / self.manifest.tree).open("rb", buffering=0)
         except OSError as error:
             raise ProjectionAltered(f"{error.filename} can't be read ({error.strerror})") from None
+        size_bytes = file.seek(0, os.SEEK_END)
 
         @cache
         def node(level: int, index: int) -> bytes:
-            position = min(merkle.node_position(level, index), 2**56)
-            return os.pread(file.fileno(), merkle.HASH_BYTES, position * merkle.HASH_BYTES)
+            file.seek(min(merkle.node_position(level, index) * merkle.HASH_BYTES, size_bytes))
+            return file.read(merkle.HASH_BYTES)
 
         with file:
             yield node
@@ -116,6 +115,13 @@ class Snapshot:
         """Unverified rows of every kind. `start` skips the segments that end at or before that index."""
         later = [segment for segment in self.manifest.segments if segment.end > start]
         return segments.session_rows(self.folder, later, session_id, step_id)
+
+    def groups(self, segment: Segment, columns: list[str] | None = None, once: bool = True) -> Iterator[pa.Table]:
+        """A segment's unverified rows, a row group at a time."""
+        return segments.groups(self.folder, segment, columns, once)
+
+    def opened(self, segment: Segment) -> AbstractContextManager[segments.Opened]:
+        return segments.opened(self.folder, segment)
 
     @property
     def files(self) -> list[Path]:

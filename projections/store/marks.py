@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stepseal.core.merkle import Frontier
-from stepseal.projections.store import segments
 from stepseal.projections.store.manifest import Snapshot
 
 
@@ -37,7 +36,7 @@ def steps_in(snapshot: Snapshot, start: int, end: int, columns: list[str]) -> It
     """The steps among the entries [start, end), a row group at a time."""
     for segment in snapshot.manifest.segments:
         if segment.end > start and segment.start < end:
-            for table in segments.groups(snapshot.folder, segment, ["kind", "session_id", "entry_index", *columns]):
+            for table in snapshot.groups(segment, ["kind", "session_id", "entry_index", *columns]):
                 index = table["entry_index"]
                 inside = pc.and_(pc.greater_equal(index, start), pc.less(index, end))
                 if len(steps := table.filter(pc.and_(inside, are_steps(table)))):

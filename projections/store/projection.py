@@ -30,6 +30,9 @@ class Projection:
         ]
         self._caught_up: dict[int, tuple[int, Snapshot]] = {}  # With the log's end at that time.
 
+    def load(self, partition: int) -> Snapshot | None:
+        return self._projectors[partition].load()
+
     def snapshots(self) -> list[Snapshot]:
         """What is published now, without catching up."""
         return [snapshot for projector in self._projectors if (snapshot := projector.load())]

@@ -13,10 +13,10 @@ from msgspec.structs import replace as revise
 from stepseal.core.entry import Entry, Header
 from stepseal.core.errors import ConfigurationError, IntegrityError, ProjectionAltered
 from stepseal.core.merkle import HASH_BYTES, node_count
+from stepseal.files import lock, sync
 from stepseal.projections.store import compaction, segments
 from stepseal.projections.store.columns import to_rows
 from stepseal.projections.store.manifest import Manifest, Snapshot
-from stepseal.stream.keys import sync
 from stepseal.stream.log import Log, Run
 from stepseal.stream.tip import Tip, follow
 
@@ -158,7 +158,7 @@ class Projector:
             raise ConfigurationError(
                 f"can't write the projection to {self._folder.parent} ({error.strerror}); set STEPSEAL_PROJECTION"
             ) from None
-        return FileLock(self._folder / f"{name}.lock", timeout_s, poll_interval=0.005)
+        return lock(self._folder / f"{name}.lock", timeout_s)
 
 
 class _Pending:

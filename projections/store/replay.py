@@ -1,6 +1,5 @@
 """Verified reads of one session: its chain, its tie to a signed checkpoint, and its columns."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -11,7 +10,6 @@ from stepseal.core.merkle import leaf_hash
 from stepseal.core.recorded import RecordedStep, Trace, broken, follow_chain, recorded_step
 from stepseal.projections.store.columns import first_difference, to_rows
 from stepseal.projections.store.manifest import Snapshot
-from stepseal.stream.embedded.log import EmbeddedLog
 from stepseal.stream.log import Log
 
 _REBUILD = "; `stepseal rebuild` makes the projection again"
@@ -70,10 +68,10 @@ def check_session(snapshot: Snapshot, session_id: str, stored: Stored) -> Trace:
     return trace
 
 
-def compare_with_log(log: EmbeddedLog, trace: Trace, stored: Stored, known_length: int) -> Trace:
-    """The embedded log has an index, so a replay can also see what was done to it since it was projected."""
+def compare_with_log(log: Log, trace: Trace, stored: Stored, known_length: int) -> Trace:
+    """Where the log has an index, a replay can also see what was done to it since it was projected."""
     in_log = log.stored([header.index for header in stored.headers])
-    for number, (header, entry, found) in enumerate(zip(stored.headers, stored.entries, in_log, strict=True), 1):
+    for number, (header, entry, found) in enumerate(zip(stored.headers, stored.entries, in_log, strict=False), 1):
         if found is None or found.header != entry.header:
             actual = leaf_hash(found.header).hex() if found else None
             what = "its entry was altered in the log" if found else "it was deleted from the log"
@@ -115,8 +113,7 @@ def replay_step(log: Log, snapshot: Snapshot, session_id: str, step_id: str) -> 
     right = (header.kind, header.session_id, header.step_id) == ("step", session_id, step_id)
     if not right or not snapshot.proves(stored.leaves[0], header.index):
         raise ProjectionAltered(f"the row for step {step_id} of session {session_id!r} is not in the signed tree")
-    copies: Sequence[Entry | None] = log.stored([header.index]) if isinstance(log, EmbeddedLog) else []
-    for copy in [entry, *copies]:
+    for copy in [entry, *log.stored([header.index])]:
         if copy is None or copy.header != entry.header:
             raise IntegrityError(f"session {session_id!r}, step {header.step_number}: the log was altered there")
         if altered := check_body(header, copy.body):

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from stepseal.core.errors import ProjectionAltered
+from stepseal.files import sync
 from stepseal.projections.store.columns import SCHEMA
-from stepseal.stream.keys import sync
 
 # A replay decodes one whole group, so groups are small; an analyst's scan pays a little for each.
 GROUP_ROWS = 4096
@@ -27,6 +27,7 @@ _REPEATING = ["partition", "kind", "session_id", "agent_id", "step_type", "stage
 _FILTERED = ["kind", "session_id", "entry_index", "created_at", "received_at"]
 
 FileName = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9-]+\.[a-z]+$")]
+Opened = tuple[pq.ParquetFile, list[tuple[str, str] | None]]  # With the first and last session of each row group.
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -133,19 +134,18 @@ def session_rows(folder: Path, segments: Iterable[Segment], session_id: str, ste
     return pa.concat_tables(found).sort_by("entry_index")
 
 
-def check_statistics(folder: Path, segment: Segment) -> None:
+def check_statistics(segment: Segment, file: pq.ParquetFile) -> None:
     """Readers skip row groups on the word of their statistics, so false ones would hide rows."""
-    with opened(folder, segment) as (file, ranges):
-        for number in range(len(ranges)):
-            group = file.metadata.row_group(number)
-            claims = [group.column(each) for each in range(group.num_columns)]
-            bounds = {c.path_in_schema: c.statistics for c in claims if c.is_stats_set and c.statistics.has_min_max}
-            table = file.read_row_group(number, list(bounds), use_threads=False)
-            for name, statistics in bounds.items():
-                column = table[name].cast(getattr(table[name].type, "storage_type", table[name].type))
-                actual = pc.min_max(column).as_py()
-                if actual["min"] is not None and not statistics.min <= actual["min"] <= actual["max"] <= statistics.max:
-                    raise ProjectionAltered(f"{folder / segment.name} has false statistics for {name}")
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        claims = [group.column(each) for each in range(group.num_columns)]
+        bounds = {c.path_in_schema: c.statistics for c in claims if c.is_stats_set and c.statistics.has_min_max}
+        table = file.read_row_group(number, list(bounds), use_threads=False)
+        for name, statistics in bounds.items():
+            column = table[name].cast(getattr(table[name].type, "storage_type", table[name].type))
+            actual = pc.min_max(column).as_py()
+            if actual["min"] is not None and not statistics.min <= actual["min"] <= actual["max"] <= statistics.max:
+                raise ProjectionAltered(f"{segment.name} has false statistics for {name}")
 
 
 def _read(file: pq.ParquetFile, number: int, columns: list[str] | None) -> pa.Table:
@@ -154,9 +154,7 @@ def _read(file: pq.ParquetFile, number: int, columns: list[str] | None) -> pa.Ta
 
 
 @contextmanager
-def opened(
-    folder: Path, segment: Segment, once: bool = False
-) -> Iterator[tuple[pq.ParquetFile, list[tuple[str, str] | None]]]:
+def opened(folder: Path, segment: Segment, once: bool = False) -> Iterator[Opened]:
     """`once` keeps the footer out of the cache: a large file's takes tens of megabytes."""
     path = folder / segment.name
     try:

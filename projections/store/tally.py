@@ -15,9 +15,8 @@ _REFUSED = ["rejected", "conflict"]
 _MAX_UNPROJECTED = 100_000  # Counting these means reading them, and a status must be quick.
 
 
-def tally(log: Log, folder: Path, partition: int, entries: int) -> tuple[int, int | None]:
+def tally(log: Log, snapshot: Snapshot | None, partition: int, entries: int) -> tuple[int, int | None]:
     """Entries projected; and rejections and conflicts in the log, or None if the projection is too far behind."""
-    snapshot = Snapshot.load(folder / f"p{partition}", partition, log.keyring())
     if snapshot and snapshot.manifest.as_of_ms is not None:
         return snapshot.manifest.rows, None
     projected = snapshot.manifest.rows if snapshot else 0

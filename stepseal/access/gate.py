@@ -9,11 +9,10 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from stepseal.access.errors import AccessDenied, Unauthenticated
 from stepseal.access.identity import API_KEY_PREFIX, RESERVED, Identity, token_hash
 from stepseal.access.policy import Grant, Policy
 from stepseal.core.attestation import attest
-from stepseal.core.errors import ConfigurationError
+from stepseal.core.errors import AccessDenied, ConfigurationError, Unauthenticated
 from stepseal.core.ids import MAX_ID_CHARS
 from stepseal.core.values import jsonable
 from stepseal.producers.publishers.outgoing import Outgoing, prepare

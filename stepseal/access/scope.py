@@ -34,5 +34,5 @@ class Scope:
             "steps": [step_id for _, step_id in self.reclassified],
             "classifications": list(self.reclassified.values()),
         }
-        db.execute((SQL / "hidden.sql").read_text(), parameters)
+        db.execute((SQL / "hidden.sql").read_text("utf-8"), parameters)
         db.execute(_VISIBLE.format("session_id" if self.whole_sessions else "session_id, step_number"))

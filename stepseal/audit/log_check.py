@@ -9,7 +9,7 @@ from stepseal.audit.findings import PartitionSummary, Problem, Verification
 from stepseal.audit.heads import Heads
 from stepseal.core.checkpoint import Checkpoint
 from stepseal.core.control import Keyring, changes_keyring
-from stepseal.core.entry import Break, Entry, Header, check_link, parse_header
+from stepseal.core.entry import Break, Entry, Header, check_body, check_link, parse_header
 from stepseal.core.errors import IntegrityError
 from stepseal.core.merkle import Frontier
 from stepseal.core.note import b64
@@ -88,11 +88,8 @@ class LogCheck:
                 self._problem(f"entry {header.index} stands in its place: {cause}", expected)
             if header.ledger != ledger or header.partition != partition:
                 self._problem("it belongs to another ledger or partition", header.index)
-            if (actual := sha256(entry.body).hexdigest()) != header.body_sha256:
-                self._broken(
-                    header,
-                    Break(header.step_number or 0, "its content was altered", header.body_sha256, actual),
-                )
+            if altered := check_body(header, entry.body):
+                self._broken(header, altered)
 
             if header.kind != "step" or not expected:
                 self._check_other(header, entry, expected)

@@ -31,14 +31,15 @@ def check_projection(
     with mmap.mmap(nodes.fileno(), 0) as tree, ThreadPoolExecutor(1) as reader:
         for segment in snapshot.manifest.segments:
             try:
-                for rows in _read_ahead(reader, segments.groups(snapshot.folder, segment)):
+                for rows in _read_ahead(reader, snapshot.groups(segment)):
                     if problem := _check_rows(snapshot, segment, Stored.of(rows), tree):
                         yield problem
                         break
                     if progress:
                         progress(len(rows))
                 else:
-                    segments.check_statistics(snapshot.folder, segment)
+                    with snapshot.opened(segment) as (file, _):
+                        segments.check_statistics(segment, file)
             except ProjectionAltered as error:
                 yield Problem("projection", str(error), snapshot.partition, segment.start)
 

@@ -3,7 +3,6 @@
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from stepseal.audit.findings import Problem, Verification, trusted_key
 from stepseal.audit.log_check import Kept, LogCheck
@@ -13,7 +12,7 @@ from stepseal.core.control import Keyring
 from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput, ProjectionAltered
 from stepseal.projections.store import catalog
 from stepseal.projections.store.manifest import Snapshot
-from stepseal.stream.embedded.log import EmbeddedLog
+from stepseal.projections.store.projection import Projection
 from stepseal.stream.log import Log, Run
 
 _AS_OF = "The projection is of an earlier time: replay and SQL show no later step."
@@ -21,7 +20,7 @@ _AS_OF = "The projection is of an earlier time: replay and SQL show no later ste
 
 def verify(
     log: Log,
-    projection: Callable[[Keyring], Path],
+    open_projection: Callable[[], Projection],
     check_current: Callable[[Snapshot], None],
     key: str | None,
     checkpoints: str | None,
@@ -41,11 +40,11 @@ def verify(
         result._add(Problem("key", f"the ledger's key is {genesis.root}, not the one given: it is another ledger"))
 
     kept = _sort_kept(notes, genesis, result)
-    folder, later = projection(genesis), list[Problem]()
+    projection, later = open_projection(), list[Problem]()
     for partition in range(genesis.partitions):
         snapshot = None
         try:  # Before the log is read, so that an honest projection is never ahead of it.
-            if snapshot := Snapshot.load(folder / f"p{partition}", partition, genesis):
+            if snapshot := projection.load(partition):
                 check_current(snapshot)
                 kept[partition].append(Kept(snapshot.tip.checkpoint(), snapshot.manifest.note, by_auditor=False))
         except (ProjectionAltered, ConfigurationError) as error:
@@ -57,7 +56,7 @@ def verify(
         result.partitions.append(check.summary)
         with tempfile.TemporaryFile() as nodes:
             check.run(_lazily(log, partition), nodes, progress)
-            if check.unsigned and isinstance(log, EmbeddedLog):  # It signs in the same transaction.
+            if check.unsigned and log.signs_at_once:
                 what = f"the last {check.unsigned:,} entries are unsigned: they were added, or a checkpoint deleted"
                 result._add(Problem("log", what, partition, check.summary.entries - check.unsigned))
             if snapshot and result.problem_count == found:  # A broken log is no measure of a projection.
@@ -69,7 +68,7 @@ def verify(
 
     if not later and result.ok:
         try:
-            if note := catalog.check(folder, lambda: _snapshots(folder, genesis)):
+            if note := catalog.check(projection.folder, projection.snapshots):
                 result._projection_notes.append(note)
         except ProjectionAltered as error:
             later.append(Problem("projection", str(error)))
@@ -81,11 +80,6 @@ def verify(
 def _lazily(log: Log, partition: int) -> Iterator[Run]:
     """So that a fault in opening the partition is reported like any other."""
     yield from log.read(partition)
-
-
-def _snapshots(folder: Path, genesis: Keyring) -> list[Snapshot]:
-    loaded = (Snapshot.load(folder / f"p{partition}", partition, genesis) for partition in range(genesis.partitions))
-    return [snapshot for snapshot in loaded if snapshot]
 
 
 def _sort_kept(notes: list[str], genesis: Keyring, result: Verification) -> dict[int, list[Kept]]:

@@ -1,7 +1,6 @@
 """The open parts behind a `Ledger`: a log, a publisher, keys and, on first read, a projection."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,14 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepseal.backend.controls import Controls
+from stepseal.backend.location import is_read_only, open_parts
 from stepseal.core.control import Keyring
 from stepseal.core.errors import ConfigurationError, LogUnavailable, ProjectionAltered
-from stepseal.producers.publishers.receipt import EmbeddedPublisher, Publisher
 from stepseal.settings import Settings
-from stepseal.stream.embedded.log import EmbeddedLog
-from stepseal.stream.embedded.read_only import ReadOnlyLog
-from stepseal.stream.keys import KeyFolder
-from stepseal.stream.log import Log
 from stepseal.stream.sequencer import partition_of
 
 if TYPE_CHECKING:
@@ -33,31 +28,8 @@ _PATIENCE_S = 10  # For other writers' steps: long enough for a rebalance.
 class Backend:
     def __init__(self, settings: Settings, create: bool) -> None:
         self.settings = settings
-        self.location = location = settings.ledger or ""
-        self.folder: Path | None = None
-        self.log: Log
-        self.publisher: Publisher
-        if location.lower().startswith("kafka://"):
-            from platformdirs import user_data_path
-
-            from stepseal.producers.publishers.kafka import open_publisher
-            from stepseal.stream.kafka.cluster import Cluster
-            from stepseal.stream.kafka.log import KafkaLog
-
-            self.keys = KeyFolder(settings.keys or user_data_path("stepseal") / "keys")
-            self.log = log = KafkaLog(Cluster.parse(location, settings.client_properties(), settings.timeout_s))
-            self.publisher = open_publisher(log, settings.spool)
-        elif "://" in location or location.lower().startswith("kafka:"):
-            raise ConfigurationError("a ledger is a folder, kafka://host:port/name, or a server's https:// address")
-        else:
-            self.folder = Path(location).expanduser().resolve()
-            self.keys = KeyFolder(settings.keys or self.folder / "keys")
-            kind = ReadOnlyLog if _is_read_only(self.folder) else EmbeddedLog
-            try:
-                self.log = embedded = kind(self.folder, self.keys, settings.timeout_s, create)
-            except OSError as error:
-                raise LogUnavailable(f"can't open {self.folder}: {error.strerror}") from None
-            self.publisher = EmbeddedPublisher(embedded)
+        self.location = settings.ledger or ""
+        self.log, self.publisher, self.upkeep, self.keys, self.folder, self.cluster = open_parts(settings, create)
         self.controls = Controls(self)
         self.behind: set[int] = set()  # Partitions whose last read gave up waiting for a worker.
 
@@ -83,7 +55,7 @@ class Backend:
     ) -> "list[Snapshot]":
         """Catch up with every step accepted so far. All partitions by default."""
         self.await_sealing(partitions)
-        if self.folder and _is_read_only(self.projection.folder):
+        if self.folder and is_read_only(self.projection.folder):
             snapshots = self._as_published()
         else:
             snapshots = self.projection.catch_up(partitions, progress)
@@ -145,7 +117,3 @@ class Backend:
             self.publisher.close()
         finally:
             self.log.close()
-
-
-def _is_read_only(folder: Path) -> bool:
-    return os.access(folder, os.F_OK) and not os.access(folder, os.W_OK)

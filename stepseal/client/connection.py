@@ -10,8 +10,17 @@ from urllib.parse import quote
 import httpx
 import jiter
 
-from stepseal.access.errors import AccessDenied, AlreadyDecided, ConsentRequired, Unauthenticated
-from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput, LogUnavailable, NotFound
+from stepseal.core.errors import (
+    AccessDenied,
+    AlreadyDecided,
+    ConfigurationError,
+    ConsentRequired,
+    IntegrityError,
+    InvalidInput,
+    LogUnavailable,
+    NotFound,
+    Unauthenticated,
+)
 from stepseal.core.values import dumps, jsonable
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Receipt
@@ -85,7 +94,7 @@ class Client:
         """Durable on return. Every step has its id already, so a repeated request seals nothing twice."""
         receipts = [Receipt(step, self.settle) for step in steps]
         for receipt, step in zip(receipts, steps, strict=True):
-            receipt._delivery = step
+            receipt.delivery = step
         # A step with an id of the caller's own may be a repeat, and only the first answer can tell.
         self._post(
             receipts, any(b'"idempotency_key"' in s.body or not _GENERATED_ID.fullmatch(s.step_id) for s in steps)
@@ -95,12 +104,12 @@ class Client:
     def settle(self, receipts: Sequence[Receipt], timeout: float | None = None) -> None:
         """Sends again what is only known to be accepted. That its copy is a duplicate means that it was sealed."""
         deadline = time.monotonic() + (self._timeout_s if timeout is None else timeout)
-        while waiting := [receipt for receipt in receipts if receipt._outcome is None]:
+        while waiting := [receipt for receipt in receipts if receipt.outcome is None]:
             self._post(waiting, True)
             for receipt in waiting:
-                if receipt._outcome == "duplicate":
-                    receipt._outcome = "sealed"
-            if time.monotonic() > deadline and any(receipt._outcome is None for receipt in waiting):
+                if receipt.outcome == "duplicate":
+                    receipt.outcome = "sealed"
+            if time.monotonic() > deadline and any(receipt.outcome is None for receipt in waiting):
                 raise LogUnavailable("the steps are durable but not yet sealed; is `stepseal worker` running?")
 
     def flush(self, timeout: float | None = None) -> None:
@@ -112,11 +121,11 @@ class Client:
 
     def _post(self, receipts: Sequence[Receipt], wait: bool) -> None:
         for batch in _batches(receipts):
-            content = b"[%b]" % b",".join(receipt._delivery.body for receipt in batch)
+            content = b"[%b]" % b",".join(receipt.delivery.body for receipt in batch)
             answers = self._parsed(self.send("POST", "steps", content=content, repeatable=True, wait=wait))
             for receipt, answer in zip(batch, answers, strict=True):
                 if answer["outcome"] != "accepted":
-                    receipt._outcome, receipt.reason, receipt._delivery = answer["outcome"], answer["reason"], None
+                    receipt.outcome, receipt.reason, receipt.delivery = answer["outcome"], answer["reason"], None
 
     def _parsed(self, response: httpx.Response) -> Any:
         try:
@@ -148,7 +157,7 @@ def _refusal(response: httpx.Response) -> tuple[str, str]:
 def _batches(receipts: Sequence[Receipt]) -> Iterator[Sequence[Receipt]]:
     start = size = 0
     for end, receipt in enumerate(receipts, 1):
-        size += len(receipt._delivery.body)
+        size += len(receipt.delivery.body)
         if end - start == _BATCH_STEPS or size >= _BATCH_BYTES or end == len(receipts):
             yield receipts[start:end]
             start, size = end, 0

@@ -10,6 +10,8 @@ from stepseal.core.errors import IntegrityError
 FORMAT = 1
 
 Kind = Literal["genesis", "step", "rejected", "conflict", "control"]
+Outcome = Literal["sealed", "duplicate", "conflict", "rejected"]
+BodyState = Literal["present", "withheld", "altered"]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -76,8 +78,14 @@ def check_link(header: Header, length: int, head: str | None) -> Break | None:
     return None
 
 
-def check_body(header: Header, body: bytes) -> Break | None:
-    actual = body_hash(body)
-    if actual != header.body_sha256:
-        return Break(header.step_number or 0, "its content was altered", header.body_sha256, actual)
+def body_state(header: Header, body: bytes | None) -> BodyState:
+    """Every reader of a stored body asks this, and nothing else compares a body with its header."""
+    if body is None:
+        return "withheld"
+    return "present" if sha256(body).hexdigest() == header.body_sha256 else "altered"
+
+
+def check_body(header: Header, body: bytes | None) -> Break | None:
+    if body_state(header, body) == "altered":
+        return Break(header.step_number or 0, "its content was altered", header.body_sha256, body_hash(body or b""))
     return None

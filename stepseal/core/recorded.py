@@ -139,7 +139,7 @@ def follow_chain(session_id: str, links: Sequence[tuple[Header, bytes, bytes | N
         found = check_link(header, length, steps[-1].hash if steps else None)
         if header.kind != "step" or header.session_id != session_id:
             found, body = Break(length + 1, "the entry is not a step of this session"), None
-        if body is not None and (altered := check_body(header, body)):
+        if altered := check_body(header, body):
             found, body = found or altered, None
         try:
             steps.append(recorded_step(header, raw_header, body, keyring))

@@ -1,4 +1,4 @@
-"""Times as logs and spreadsheets spell them."""
+"""Times as logs and spreadsheets spell them, and as users type them."""
 
 import re
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
@@ -6,6 +6,7 @@ from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.values import to_datetime
 
 DATE_ORDERS = ("dmy", "mdy")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -18,6 +19,13 @@ _SPELLED = re.compile(
     r"(?:[t, ] ?(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
     r" ?(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|(?:utc|gmt)?[-+]\d\d?:?(?:\d\d)?)?)?"
 )
+_SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw]|(?:sec(?:ond)?|min(?:ute)?|hour|day|week)s?)", re.IGNORECASE)
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_YEAR_LAST = re.compile(r"\d\d?[-/.]\d\d?[-/.](\d\d){1,2}\b.*")
+_HAS_HOUR = re.compile(r"\d[:t]\d|^\d{4}-?\d\d-?\d\d.\d", re.IGNORECASE)
+
+When = datetime | date | timedelta | str | float
+"""A time as a user gives it: 7d, 24h, 30m, a date, a time, or seconds since 1970. Without a zone it is local."""
 
 
 class AmbiguousDate(InvalidInput):
@@ -41,6 +49,35 @@ def parse_zone(name: str) -> tzinfo | None:
         ) from None
 
 
+def read_span(text: str) -> timedelta | None:
+    """A length of time, such as 30m or 2 weeks."""
+    span = _SPAN.fullmatch(text.strip())
+    return timedelta(**{_UNITS[span[2][0].lower()]: float(span[1])}) if span else None
+
+
+def typed_time(name: str, value: When, *, ahead: bool = False, whole_day: bool = False) -> datetime:
+    """In UTC. A length of time counts back from now, or `ahead`. With `whole_day`, a date means its last moment."""
+    given = value
+    if isinstance(value, str) and _YEAR_LAST.fullmatch(value.strip()):
+        raise InvalidInput(f"{name}: {value!r:.60} may have its day or its month first; write it like 2026-03-02")
+    try:
+        if isinstance(value, str):
+            text = value.strip().upper()
+            if (span := read_span(text if ahead else text.removesuffix(" AGO"))) is not None:
+                value = span
+            else:
+                value = _written(text, None) if _HAS_HOUR.search(text) else _written(text, None).date()
+        if isinstance(value, timedelta):
+            return datetime.now(UTC) + (value if ahead else -value)
+        if whole_day and type(value) is date:  # "Until Friday" includes Friday.
+            value = datetime.combine(value, time.max)
+        return to_datetime(value)
+    except (ValueError, OverflowError):
+        raise InvalidInput(
+            f"{name}: {given!r:.60} is not a time; write it like 7d, 24h, 30m, 2026-03-02 or 2026-03-02T14:05Z"
+        ) from None
+
+
 def read_time(value: Any, date_order: str | None = None) -> datetime:
     """In UTC, or without a zone if the value names none."""
     try:
@@ -59,10 +96,14 @@ def _read(value: Any, date_order: str | None) -> datetime:
         return datetime.fromisoformat(f"{compact[1]}T{compact[2][:6]}.{compact[2][6:]}".rstrip("."))
     if type(value) in (int, float) or _NUMBER.fullmatch(value):
         return _since_1970(float(value))
+    return _written(value, date_order)
+
+
+def _written(text: str, date_order: str | None) -> datetime:
     try:
-        return datetime.fromisoformat(value)
+        return datetime.fromisoformat(text)
     except ValueError:
-        return _spelled(value, date_order)
+        return _spelled(text, date_order)
 
 
 def _since_1970(count: float) -> datetime:

@@ -8,9 +8,8 @@ from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from stepseal.access.decisions import check_verdict, decision_step, decision_step_id
-from stepseal.access.errors import AccessDenied, AlreadyDecided
 from stepseal.access.identity import APPROVER, Identity, Permission
-from stepseal.core.errors import IntegrityError, LogUnavailable, NotFound
+from stepseal.core.errors import AccessDenied, AlreadyDecided, IntegrityError, LogUnavailable, NotFound
 from stepseal.core.ids import split_audit_id
 from stepseal.core.values import jsonable
 from stepseal.ledger.approving import Awaiting
@@ -189,7 +188,7 @@ class Actor(Awaiting):
             with suppress(LogUnavailable):  # They are durable, whether or not a worker is running.
                 self._ledger.wait(receipts, _SEALING_S)
         return [
-            {"audit_id": each.audit_id, "outcome": each._outcome or "accepted", "reason": each.reason}
+            {"audit_id": each.audit_id, "outcome": each.outcome or "accepted", "reason": each.reason}
             for each in receipts
         ]
 

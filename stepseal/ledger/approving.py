@@ -61,7 +61,7 @@ class Approving(Reading, Awaiting):
 
         if status not in STATUSES:
             raise InvalidInput(f"a status is one of: {', '.join(STATUSES)}")
-        rows = self.query((SQL / "approvals.sql").read_text(), {"status": status, **page(limit, offset)})
+        rows = self.query((SQL / "approvals.sql").read_text("utf-8"), {"status": status, **page(limit, offset)})
         for row in rows:
             for name in ("reasoning", "content") if row.pop("content_is_json") else ("reasoning",):
                 row[name] = row[name] and jiter.from_json(row[name].encode())

@@ -54,7 +54,7 @@ class Auditing(Reading):
         backend = self._backend
         with suppress(IntegrityError):  # The check itself names the fault better.
             backend.await_sealing()
-        return verify(backend.log, backend.projection_folder, backend.check_current, key, checkpoint, progress)
+        return verify(backend.log, lambda: backend.projection, backend.check_current, key, checkpoint, progress)
 
     def evidence(self, session_id: str, *, withhold: Collection[int] = ()) -> dict[str, Any]:
         """Proof of one session, as JSON data. `withhold` has the numbers of steps to leave the content out of."""
@@ -90,7 +90,6 @@ class Auditing(Reading):
     ) -> int:
         """Make the projection again from the log. Returns how many entries it holds."""
         from stepseal.projections.store.projection import Projection
-        from stepseal.stream.embedded.log import EmbeddedLog
 
         backend = self._backend
         own = backend.projection_folder()
@@ -100,6 +99,6 @@ class Auditing(Reading):
         as_of_ms = None if as_of is None else to_micros(to_datetime(as_of)) // 1000
         backend.await_sealing()
         snapshots = Projection(backend.log, folder, backend.settings.grace_s).rebuild(as_of_ms, progress)
-        if folder == own and isinstance(backend.log, EmbeddedLog):
-            backend.log.mend_cache()
+        if folder == own:
+            backend.upkeep.mend()
         return sum(snapshot.manifest.rows for snapshot in snapshots)

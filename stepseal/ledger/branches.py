@@ -66,7 +66,7 @@ class Branches:
         found: Rows = []
         with self._folder.held(branch_id) as branch, closing(self._database(branch, "")) as db:
             versions = self._versions(branch)
-            with closing(catalog._duckdb(":memory:")) as original:
+            with closing(catalog.database(":memory:")) as original:
                 for name, stored in sorted(branch._tables.items()):
                     before, after = [], branch_sql.rows_of(db, name) if stored else []
                     if name in versions:

@@ -7,11 +7,10 @@ from copy import copy
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from stepseal.access.errors import AccessDenied, ConsentRequired
 from stepseal.access.identity import RESERVED, ROLES, Identity, Permission
 from stepseal.access.policy import Grant, Operation
 from stepseal.access.scope import Scope
-from stepseal.core.errors import InvalidInput
+from stepseal.core.errors import AccessDenied, ConsentRequired, InvalidInput
 from stepseal.core.step import parse_object
 from stepseal.ledger.actor_backend import ActorBackend
 from stepseal.ledger.writing import Writing

@@ -11,10 +11,9 @@ from weakref import WeakKeyDictionary, proxy
 
 import jiter
 
-from stepseal.access.errors import Unauthenticated
 from stepseal.access.identity import API_KEY_PREFIX, ROLES, Identity, check_name, choose, token_hash
 from stepseal.access.policy import OPERATIONS, Policy, classification_named
-from stepseal.core.errors import InvalidInput, NotFound
+from stepseal.core.errors import InvalidInput, NotFound, Unauthenticated
 from stepseal.core.ids import MAX_ID_CHARS
 from stepseal.core.values import jsonable, to_datetime
 from stepseal.ledger.approving import Approving

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from stepseal.core.errors import ConfigurationError, IntegrityError, NotFound
+from stepseal.core.errors import ConfigurationError, IntegrityError
 from stepseal.ledger.base import Base
 
 _RATE_WINDOW_S = 60
@@ -13,33 +13,13 @@ class Operating(Base):
     def status(self) -> dict[str, Any]:
         """Lag, rates, rejections and checkpoint age for each partition, as JSON data. Waits for no worker."""
         from stepseal.projections.store.tally import tally
-        from stepseal.stream.activity import embedded_activity
-        from stepseal.stream.embedded.log import EmbeddedLog
 
-        backend, problems = self._backend, list[str]()
-        log, since_ms = backend.log, int((time.time() - _RATE_WINDOW_S) * 1000)
-        keyring, worker_running = log.keyring(), None
-        if isinstance(log, EmbeddedLog):
-            activities = [embedded_activity(log, since_ms)]
-        else:
-            from stepseal.stream.kafka.activity import has_workers, kafka_activity, refusals
-            from stepseal.stream.kafka.log import KafkaLog
-
-            assert isinstance(log, KafkaLog)
-            problems += refusals(log)
-            if not (worker_running := has_workers(log)):
-                problems.append("no worker is running, so nothing is being sealed: start `stepseal worker`")
-            try:
-                activities = [kafka_activity(log, partition, since_ms) for partition in range(keyring.partitions)]
-            except NotFound:
-                if not problems:
-                    raise
-                activities = []  # A topic is gone, and `problems` says which.
-
+        backend, log, keyring = self._backend, self._backend.log, self._backend.log.keyring()
+        activities, worker_running, problems = backend.upkeep.health(int((time.time() - _RATE_WINDOW_S) * 1000))
         partitions = []
         for partition, activity in enumerate(activities):
             try:
-                projected, rejected = tally(log, backend.projection_folder(), partition, activity.entries)
+                projected, rejected = tally(log, backend.projection.load(partition), partition, activity.entries)
             except (IntegrityError, ConfigurationError) as error:
                 projected, rejected = 0, None
                 problems.append(str(error))

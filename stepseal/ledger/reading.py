@@ -59,19 +59,16 @@ class Reading(Base):
 
     def _read_session(self, session_id: str) -> tuple[Trace, Snapshot, Stored]:
         from stepseal.projections.store.replay import Stored, check_session, compare_with_log
-        from stepseal.stream.embedded.log import EmbeddedLog
 
         if not isinstance(session_id, str):
             raise InvalidInput(f"a session id is text, not {type(session_id).__name__}")
         session_id, log = jsonable(session_id), self._backend.log
         # Before catching up, so that an honest projection is never behind it.
-        head = log.head(session_id) if isinstance(log, EmbeddedLog) else None
+        known = log.session_length(session_id)
         snapshot = self._backend.snapshot_of(session_id)
         stored = Stored.find(snapshot, "step", session_id)
         trace = check_session(snapshot, session_id, stored)
-        if isinstance(log, EmbeddedLog):
-            length = head.length if head and snapshot.manifest.as_of_ms is None else 0
-            trace = compare_with_log(log, trace, stored, length)
+        trace = compare_with_log(log, trace, stored, known if snapshot.manifest.as_of_ms is None else 0)
         if not trace.steps and trace.chain_valid:
             raise self._missing(snapshot, f"there is no session {session_id!r}")
         return trace, snapshot, stored

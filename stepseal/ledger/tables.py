@@ -97,8 +97,8 @@ def _read(source: Any, encoding: str | None, decimal: str | None) -> tuple[Rows,
 def _typed_rows(version: tables.Version, limit: int | None = None) -> Rows:
     """As a query would give them."""
     from stepseal.projections.sql.query import fetch, sql_errors
-    from stepseal.projections.store.catalog import _duckdb
+    from stepseal.projections.store.catalog import database
 
-    with closing(_duckdb(":memory:")) as db, sql_errors():
+    with closing(database(":memory:")) as db, sql_errors():
         tables.create(db, "loaded", version)
         return fetch(db.execute("FROM loaded LIMIT ?", [limit]))

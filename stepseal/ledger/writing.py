@@ -14,8 +14,8 @@ from stepseal.producers.publishers.outgoing import Outgoing, prepare
 from stepseal.producers.recorder.session import Session, in_thread
 
 if TYPE_CHECKING:
+    from stepseal.core.entry import Outcome
     from stepseal.producers.publishers.receipt import Receipt
-    from stepseal.stream.sequencer import Outcome
 
 
 class Writing(Base):

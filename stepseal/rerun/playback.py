@@ -55,7 +55,7 @@ def unwritten(steps: Sequence[Outgoing]) -> list[Receipt]:
     """To the agent each step is a duplicate: the ledger has the run already."""
     receipts = [Receipt(step, lambda *_: None) for step in steps]
     for receipt in receipts:
-        receipt._outcome = "duplicate"
+        receipt.outcome = "duplicate"
     return receipts
 
 

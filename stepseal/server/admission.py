@@ -11,8 +11,7 @@ from fastapi.security import HTTPBearer
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import ClientDisconnect
 
-from stepseal.access.errors import Unauthenticated
-from stepseal.core.errors import InvalidInput
+from stepseal.core.errors import InvalidInput, Unauthenticated
 from stepseal.ledger.actor import Actor
 from stepseal.server.limits import MAX_BODY_BYTES, TooLarge
 from stepseal.server.schemas import Error

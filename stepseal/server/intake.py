@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from stepseal.access.errors import ConsentRequired
 from stepseal.access.identity import RESERVED, Identity
+from stepseal.core.errors import ConsentRequired
 from stepseal.ledger.consenting import Request
 from stepseal.producers.otlp.conventions import labels, labels_only
 from stepseal.producers.otlp.staging import Staging

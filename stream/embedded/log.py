@@ -1,6 +1,5 @@
 """The embedded log: one partition in one SQLite file. Writers seal their own steps."""
 
-import os
 import sqlite3
 import threading
 import time
@@ -9,15 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from stepseal.core.control import Keyring
-from stepseal.core.entry import Entry
+from stepseal.core.entry import Entry, Outcome
 from stepseal.core.errors import ConfigurationError, IntegrityError, LogUnavailable, NotFound
-from stepseal.stream.keys import KeyFolder, genesis_entry, sync
+from stepseal.files import at_fork, lock, publish, sync
+from stepseal.stream.keys import KeyFolder, genesis_entry
 from stepseal.stream.log import MAX_BATCH_STEPS, Run, batches
-from stepseal.stream.sequencer import Head, Outcome, Record, seal
-from stepseal.stream.state import SequencerState, chunked
+from stepseal.stream.sequencer import Record, seal
+from stepseal.stream.state import SequencerState, check_sqlite, chunked
 from stepseal.stream.tip import Tip
 
 _SCHEMA = Path(__file__).parent / "sql" / "schema.sql"
@@ -28,7 +26,10 @@ _RUN_ENTRIES = 2 * MAX_BATCH_STEPS
 
 
 class EmbeddedLog:
+    signs_at_once = True
+
     def __init__(self, folder: Path, keys: KeyFolder, timeout_s: float, create: bool) -> None:
+        check_sqlite()
         self._file = folder / "ledger.db"
         self._keys = keys
         self._timeout_s = timeout_s
@@ -134,11 +135,12 @@ class EmbeddedLog:
             rows = (db.execute(f"{_ENTRY} WHERE entry_index = ?", [index]).fetchone() for index in indexes)
             return [row and Entry(row[0] or b"", row[1] or b"") for row in rows]
 
-    def head(self, session_id: str) -> Head | None:
-        """The session's last step as the writers know it, if their cache is there."""
+    def session_length(self, session_id: str) -> int:
+        """As the writers know it, if their cache is there."""
         with self._connection() as db, suppress(sqlite3.OperationalError, ValueError):
-            return SequencerState(db).last_head(session_id)
-        return None
+            if head := SequencerState(db).last_head(session_id):
+                return head.length
+        return 0
 
     def close(self) -> None:
         with self._lock:
@@ -146,9 +148,18 @@ class EmbeddedLog:
                 self._writer[0].close()
             self._writer = self._tip = None
 
+    def pause(self) -> None:
+        """Close the writer's connection, and keep writers out until `go_on`."""
+        self._lock.acquire()
+        self.close()
+
+    def go_on(self) -> None:
+        self._lock.release()
+
     def _open_writer(self) -> tuple[sqlite3.Connection, SequencerState]:
         db = self._connect()
         db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA fullfsync = ON")  # Only macOS tells the two apart.
         db.execute("PRAGMA cache_size = -65536")
         db.execute("PRAGMA temp_store = MEMORY")  # Or each many-row statement keeps its journal in a file.
         return db, SequencerState(db)
@@ -180,18 +191,18 @@ class EmbeddedLog:
         folder, draft = self._file.parent, self._file.with_suffix(".new")
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / "create.lock"):
+            with lock(folder / "create.lock"):
                 if self._file.exists():
                     return
                 draft.unlink(missing_ok=True)
                 entry, tip = genesis_entry(self._keys.create_genesis(1, None), 0, time.time_ns() // 1_000_000)
                 with closing(sqlite3.connect(draft)) as db:
-                    db.executescript(_SCHEMA.read_text())
+                    db.executescript(_SCHEMA.read_text("utf-8"))
                     _insert(db, [entry], tip, self._keys)
                     db.commit()
                     db.execute("PRAGMA journal_mode = WAL")
-                draft.rename(self._file)
-                sync(self._file, folder, folder.parent)
+                publish(draft, self._file)
+                sync(folder.parent)
         except (OSError, sqlite3.Error) as error:
             raise ConfigurationError(f"can't create a ledger in {folder}: {error}") from None
 
@@ -236,13 +247,12 @@ _forking = threading.local()
 def _before_fork() -> None:
     _forking.logs = sorted(_open_logs, key=id)
     for log in _forking.logs:
-        log._lock.acquire()
-        log.close()
+        log.pause()
 
 
 def _after_fork() -> None:
     for log in _forking.__dict__.pop("logs", ()):
-        log._lock.release()
+        log.go_on()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

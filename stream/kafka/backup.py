@@ -1,8 +1,8 @@
 """Copying a ledger's signed entries to a file, and back into an empty topic."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
@@ -11,15 +11,15 @@ import msgspec
 from confluent_kafka.admin import OffsetSpec
 
 from stepseal.core.control import Keyring
-from stepseal.core.entry import check_body
 from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput
 from stepseal.core.merkle import Frontier
+from stepseal.files import publish
+from stepseal.retries import poll
 from stepseal.stream.kafka import topics
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.transport import KafkaTransport
-from stepseal.stream.keys import sync
 from stepseal.stream.log import MAX_BATCH_BYTES, MAX_BATCH_STEPS, MAX_RUN_BYTES, Run
-from stepseal.stream.tip import Tip, follow
+from stepseal.stream.tip import Tip, follow, require_bodies
 
 # Then frames, each a length and MessagePack of a partition and a run. A length of zero ends the file.
 _MAGIC = b"stepseal backup 1\n"
@@ -46,9 +46,7 @@ def back_up(log: KafkaLog, path: Path, progress: Callable[[int], None]) -> tuple
                 except IntegrityError as error:
                     problems.append(str(error))
             file.write(bytes(8))
-        sync(draft)
-        draft.rename(path)
-        sync(path.parent)
+        publish(draft, path)
     except OSError as error:
         raise InvalidInput(f"can't write {path}: {error.strerror}") from None
     finally:
@@ -69,13 +67,9 @@ def restore(log: KafkaLog, path: Path, replicas: int | None, progress: Callable[
                 _write(log, partition, runs, progress)
     except OSError as error:
         raise InvalidInput(f"can't read {path}: {error.strerror}") from None
-    deadline = time.monotonic() + log.cluster.timeout_s
-    while log.offsets(topic, partitions, OffsetSpec.latest()) != log.offsets(
-        topic, partitions, OffsetSpec.latest(), committed=False
-    ):
-        if time.monotonic() > deadline:
-            raise log.cluster.unavailable("the entries were written, but are not readable yet")
-        time.sleep(0.02)  # A commit returns before its markers are written.
+    ends = partial(log.offsets, topic, partitions, OffsetSpec.latest())
+    if not poll(lambda: ends() == ends(committed=False), log.cluster.timeout_s, 0.02):  # The markers come later.
+        raise log.cluster.unavailable("the entries were written, but are not readable yet")
     return count
 
 
@@ -86,9 +80,7 @@ def _verified(genesis: Keyring, partition: int, runs: Iterable[Run]) -> Iterator
             break
         tip, headers, _, _ = follow(tip, run.entries)
         tip.check(run.note)
-        for header, entry in zip(headers, run.entries, strict=True):
-            if altered := check_body(header, entry.body):
-                raise IntegrityError(f"entry {header.index} of partition {partition}, {altered}")
+        require_bodies(headers, run.entries)
         yield run
     if not tip.size:
         raise IntegrityError(f"partition {partition} is empty")

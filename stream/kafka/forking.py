@@ -1,8 +1,9 @@
 """Kafka clients don't survive a fork: their threads are gone, so even destroying one in the child hangs."""
 
-import os
 from typing import Any, Protocol
 from weakref import WeakSet
+
+from stepseal.files import at_fork
 
 
 class Owner(Protocol):
@@ -21,4 +22,4 @@ def _after_fork() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner.leave_clients()))
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

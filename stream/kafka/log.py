@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -20,7 +20,9 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from stepseal.core.control import Keyring
+from stepseal.core.entry import Entry
 from stepseal.core.errors import IntegrityError, LogUnavailable, NotFound
+from stepseal.retries import poll, retry
 from stepseal.stream.kafka import forking
 from stepseal.stream.kafka.cluster import Cluster
 from stepseal.stream.kafka.records import runs
@@ -45,6 +47,8 @@ class _Stalled(Exception):
 
 class KafkaLog:
     """Safe to share between threads."""
+
+    signs_at_once = False
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -80,15 +84,22 @@ class KafkaLog:
 
     def read(self, partition: int, position: int = 0) -> Iterator[Run]:
         topic = self.cluster.entries_topic
+
         # Just after an election the end can seem to be before a record that was read, as if the log were cut.
-        deadline = time.monotonic() + min(self.cluster.timeout_s, _ATTEMPT_S)
-        while (end := self.offsets(topic, [partition], OffsetSpec.latest())[0]) <= position:
-            if not position or time.monotonic() > deadline:
-                break
-            time.sleep(_RETRY_S)
+        def later_end() -> int:
+            (end,) = self.offsets(topic, [partition], OffsetSpec.latest())
+            return end if end > position else 0
+
+        end = poll(later_end, min(self.cluster.timeout_s, _ATTEMPT_S) if position else 0, _RETRY_S)
         if not position:  # Start at what is left, so that a deleted head shows as a gap.
             (position,) = self.offsets(topic, [partition], OffsetSpec.earliest())
         return runs(self.messages(topic, partition, position, end))
+
+    def stored(self, indexes: Sequence[int]) -> Sequence[Entry | None]:
+        return []
+
+    def session_length(self, session_id: str) -> int:
+        return 0
 
     def sealed_offset(self, partition: int) -> int:
         last = self.last_checkpoint(partition)
@@ -169,7 +180,8 @@ class KafkaLog:
     def ask(self, request: Callable[[AdminClient, float], Any]) -> Any:
         """Make an admin request that is safe to repeat, until it is answered or time is up."""
         deadline = time.monotonic() + self.cluster.timeout_s
-        while True:
+
+        def attempt() -> Any:
             admin = self.admin
             try:
                 with self.cluster.errors():
@@ -185,9 +197,9 @@ class KafkaLog:
                 with self._lock:  # An admin client goes on asking a partition's old leader, so take a new one.
                     self._admin = None if self._admin is admin else self._admin
                 self._close_idle()
-                if time.monotonic() + _RETRY_S >= deadline:
-                    raise
-                time.sleep(_RETRY_S)
+                raise
+
+        return retry(attempt, LogUnavailable, self.cluster.timeout_s, _RETRY_S)
 
     @property
     def admin(self) -> AdminClient:
@@ -216,15 +228,12 @@ class KafkaLog:
         # Not through the admin client: librdkafka crashes there when the group's coordinator is not ready.
         topic = self.cluster.steps_topic
         asked = [TopicPartition(topic, each.id) for each in self.describe(topic).partitions]
-        deadline = time.monotonic() + self.cluster.timeout_s
-        while True:
-            try:
-                with self._outside_group() as consumer:
-                    return [each.offset for each in consumer.committed(asked, self.cluster.timeout_s)]
-            except LogUnavailable:  # A new or moving coordinator refuses at first.
-                if time.monotonic() + _RETRY_S >= deadline:
-                    raise
-                time.sleep(_RETRY_S)
+
+        def attempt() -> list[int]:
+            with self._outside_group() as consumer:
+                return [each.offset for each in consumer.committed(asked, self.cluster.timeout_s)]
+
+        return retry(attempt, LogUnavailable, self.cluster.timeout_s, _RETRY_S)  # A new coordinator refuses at first.
 
     @contextmanager
     def _outside_group(self) -> Iterator[Consumer]:

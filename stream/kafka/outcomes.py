@@ -5,9 +5,8 @@ from collections.abc import Mapping
 
 from confluent_kafka.admin import OffsetSpec
 
-from stepseal.core.entry import parse_header
+from stepseal.core.entry import Outcome, parse_header
 from stepseal.stream.kafka.log import KafkaLog
-from stepseal.stream.sequencer import Outcome
 
 NO_WORKER = "Kafka has the steps, but no worker sealed them in time; is `stepseal worker` running?"
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
+from stepseal.files import lock as file_lock
 from stepseal.stream.kafka import topics
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.transport import KafkaTransport
@@ -165,7 +166,7 @@ class PartitionThread(threading.Thread):
         self._state.mkdir(parents=True, exist_ok=True)
         for slot in itertools.count():
             file = self._state / f"{ledger}-{self.partition}-{slot}.db"
-            lock = FileLock(file.with_suffix(".lock"))
+            lock = file_lock(file.with_suffix(".lock"))
             try:
                 lock.acquire(timeout=2 if slot == 0 else 0)  # The last owner may be about to let go.
             except Timeout:

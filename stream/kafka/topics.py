@@ -1,7 +1,6 @@
 """Creating a ledger's topics, and refusing ones that would lose steps."""
 
 import tempfile
-import time
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, Resource
 
 from stepseal.core.control import Control, Keyring
 from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
+from stepseal.retries import poll, retry
 from stepseal.stream.kafka.cluster import ENTRIES_MESSAGE_BYTES, STEPS_MESSAGE_BYTES
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.records import checkpoint_value, entry_value
@@ -55,11 +55,11 @@ def init(log: KafkaLog, keys: KeyFolder, partitions: int | None = None, replicas
             for value in (entry_value(entry), checkpoint_value(keys.sign_checkpoint(tip), 0)):
                 producer.produce(cluster.entries_topic, value, partition=partition)
         producer.commit_transaction(cluster.timeout_s)
-    deadline = time.monotonic() + cluster.timeout_s
-    while not all(log.offsets(cluster.entries_topic, range(count), OffsetSpec.latest())):
-        if time.monotonic() > deadline:
-            raise cluster.unavailable("the genesis was written, but is not readable yet")
-        time.sleep(0.02)  # A commit returns before its markers are written.
+    # A commit returns before its markers are written.
+    if not poll(
+        lambda: all(log.offsets(cluster.entries_topic, range(count), OffsetSpec.latest())), cluster.timeout_s, 0.02
+    ):
+        raise cluster.unavailable("the genesis was written, but is not readable yet")
     return True
 
 
@@ -162,15 +162,10 @@ def _create_topics(log: KafkaLog, partitions: int | None, replicas: int | None) 
 
 
 def _await_leaders(log: KafkaLog, topic: str) -> None:
-    deadline = time.monotonic() + log.cluster.timeout_s
-    while True:
-        try:
-            log.offsets(topic, range(len(log.describe(topic).partitions)), OffsetSpec.latest())
-            return
-        except (NotFound, LogUnavailable):
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
+    def ends() -> list[int]:
+        return log.offsets(topic, range(len(log.describe(topic).partitions)), OffsetSpec.latest())
+
+    retry(ends, (NotFound, LogUnavailable), log.cluster.timeout_s, 0.05)
 
 
 def _configuration(log: KafkaLog, topic: str) -> Any:

@@ -73,7 +73,7 @@ def test_one_bad_step_refuses_its_whole_batch(server, bad, status, message):
     response = post(server, content=b"[%b},%b]" % (HEAD, bad))
     assert response.status_code == status
     assert message in response.json()["message"]
-    assert server.ledger._backend.log.head("refused") is None
+    assert server.ledger._backend.log.session_length("refused") == 0
 
 
 def test_millions_of_tiny_items_are_refused_without_being_held_in_memory(server):

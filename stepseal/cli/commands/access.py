@@ -1,7 +1,6 @@
 """Commands for who may use the ledger: keys, grants, classification and approvals."""
 
-import re
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +10,7 @@ from stepseal.cli import shell
 from stepseal.cli.commands.servers import serve
 from stepseal.core.step import parse_object
 from stepseal.core.text import as_line
+from stepseal.core.times import typed_time
 
 keys = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True)
 grants = typer.Typer(help="Record, list and revoke subjects' consent.", no_args_is_help=True)
@@ -22,7 +22,6 @@ _Limit = Annotated[int, typer.Option(min=1, help="The most rows to show.")]
 _Reason = Annotated[str, typer.Option(help="Why.")]
 _LEVELS = "public, internal, confidential or restricted."
 _GRANT_COLUMNS = ("grant_id", "subject_id", "grantee", "operations", "purpose", "max_classification", "expires_at")
-_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def register(app: typer.Typer) -> None:
@@ -85,8 +84,8 @@ def create_grant(
             operations=operation,
             purpose=purpose,
             max_classification=max_classification,
-            starts_at=_moment(starts),
-            expires_at=_moment(expires),
+            starts_at=_moment("--starts", starts),
+            expires_at=_moment("--expires", expires),
             grant_id=grant_id,
         )
     shell.print_json(grant) if as_json else shell.say(as_line(grant["grant_id"], 256))
@@ -208,7 +207,5 @@ def _print(rows: list[dict[str, Any]], as_json: bool, *columns: str) -> None:
     shell.print_rows(rows, as_json, columns or None)
 
 
-def _moment(text: str | None) -> datetime | str | None:
-    if text and (ahead := re.fullmatch(r"(\d{1,5}) ?([mhdw])", text.strip().lower())):
-        return datetime.now(UTC) + timedelta(**{_UNITS[ahead[2]]: int(ahead[1])})
-    return text and text.strip().upper()
+def _moment(name: str, text: str | None) -> datetime | None:
+    return None if text is None else typed_time(name, text, ahead=True)

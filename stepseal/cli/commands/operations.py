@@ -49,15 +49,10 @@ def init(
     """Create a ledger and its keys, or check one that exists."""
     with shell.open_ledger(ledger, create=True) as opened:
         backend = opened._backend
-        if backend.folder is not None and (resume or {partitions, replicas} - {None, 1}):
-            raise ConfigurationError("--partitions, --replicas and --resume are for kafka:// ledgers")
-        if backend.folder is None:
-            from stepseal.stream.kafka import topics
-
-            if resume:
-                shell.say("\n".join(topics.resume(_kafka(opened), backend.keys)) or "Nothing was lost.")
-            elif topics.init(_kafka(opened), backend.keys, partitions, replicas):
-                shell.say(f"Created. Back up its keys, which are in {backend.keys.path}")
+        if resume:
+            shell.say("\n".join(backend.upkeep.resume()) or "Nothing was lost.")
+        elif backend.upkeep.init(partitions, replicas):
+            shell.say(f"Created. Back up its keys, which are in {backend.keys.path}")
         shell.say(f"{backend.location} is ready. Its verifier key is {opened.key()}")
 
 
@@ -152,10 +147,8 @@ def backup(
     file: Annotated[Path, typer.Argument(help="A new file. Keys are not in it.")], ledger: shell.LedgerOption = None
 ) -> None:
     """Save the signed entries of a ledger on Kafka."""
-    from stepseal.stream.kafka.backup import back_up
-
     with shell.open_ledger(ledger) as opened, shell.progress("Entries saved") as advance:
-        count, problems = back_up(_kafka(opened, "is saved with `sqlite3 ledger.db '.backup FILE'`"), file, advance)
+        count, problems = opened._backend.upkeep.back_up(file, advance)
     shell.say(f"Saved {count:,} entries to {file}")
     if problems:
         raise IntegrityError(f"the backup stops where the log stops verifying: {'; '.join(problems)}")
@@ -167,11 +160,8 @@ def restore(
     ledger: shell.LedgerOption = None,
 ) -> None:
     """Put a backup into a Kafka ledger whose entries topic is missing or empty."""
-    from stepseal.stream.kafka import backup
-
     with shell.open_ledger(ledger) as opened, shell.progress("Entries restored") as advance:
-        log = _kafka(opened, "is restored by putting its ledger.db and keys in an empty folder")
-        count = backup.restore(log, file, replicas, advance)
+        count = opened._backend.upkeep.restore(file, replicas, advance)
     shell.say(f"Restored {count:,} entries. Now run `stepseal init --resume`, start workers, and `stepseal rebuild`.")
 
 

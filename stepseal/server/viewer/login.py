@@ -15,8 +15,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
-from stepseal.access.errors import AccessDenied, Unauthenticated
-from stepseal.core.errors import InvalidInput, StepsealError
+from stepseal.core.errors import AccessDenied, InvalidInput, StepsealError, Unauthenticated
 from stepseal.ledger.actor import Actor
 from stepseal.server.admission import read_body
 from stepseal.server.limits import MAX_BODY_BYTES

@@ -10,9 +10,8 @@ import jiter
 from fastapi import APIRouter, Query, Request, Response
 
 from stepseal.access.decisions import DECIDABLE, human_decisions
-from stepseal.access.errors import ConsentRequired
 from stepseal.audit.report import report_html
-from stepseal.core.errors import InvalidInput, NotFound, StepsealError
+from stepseal.core.errors import ConsentRequired, InvalidInput, NotFound, StepsealError
 from stepseal.core.step import Step
 from stepseal.core.text import as_text
 from stepseal.server.admission import Caller

@@ -6,7 +6,7 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from stepseal import ConfigurationError
 from stepseal.stream.kafka import topics
-from stepseal.stream.kafka.activity import refusals
+from stepseal.stream.kafka.upkeep import refusals
 from tests.brokers import delete_topic
 from tests.sites import step
 from tests.waiting import until

@@ -1,16 +1,52 @@
-"""What is going on in a ledger on Kafka."""
+"""What an operator does with a log on Kafka."""
+
+from collections.abc import Callable
+from pathlib import Path
 
 from confluent_kafka import ConsumerGroupState
 from confluent_kafka.admin import OffsetSpec
 
 from stepseal.core.checkpoint import Checkpoint
-from stepseal.core.errors import ConfigurationError
-from stepseal.stream.activity import Activity
-from stepseal.stream.kafka import topics
+from stepseal.core.errors import ConfigurationError, NotFound
+from stepseal.stream.kafka import backup, topics
 from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.keys import KeyFolder
+from stepseal.stream.upkeep import Activity, Health
 
 
-def kafka_activity(log: KafkaLog, partition: int, since_ms: int) -> Activity:
+class KafkaUpkeep:
+    def __init__(self, log: KafkaLog, keys: KeyFolder) -> None:
+        self._log, self._keys = log, keys
+
+    def init(self, partitions: int | None, replicas: int | None) -> bool:
+        return topics.init(self._log, self._keys, partitions, replicas)
+
+    def resume(self) -> list[str]:
+        return topics.resume(self._log, self._keys)
+
+    def back_up(self, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
+        return backup.back_up(self._log, path, progress)
+
+    def restore(self, path: Path, replicas: int | None, progress: Callable[[int], None]) -> int:
+        return backup.restore(self._log, path, replicas, progress)
+
+    def health(self, since_ms: int) -> Health:
+        log, count = self._log, self._log.keyring().partitions
+        problems = refusals(log)
+        if not (worker_running := has_workers(log)):
+            problems.append("no worker is running, so nothing is being sealed: start `stepseal worker`")
+        try:
+            return Health([_activity(log, each, since_ms) for each in range(count)], worker_running, problems)
+        except NotFound:
+            if not problems:
+                raise
+            return Health([], worker_running, problems)  # A topic is gone, and `problems` says which.
+
+    def mend(self) -> None:
+        """Each worker checks its own state when it starts."""
+
+
+def _activity(log: KafkaLog, partition: int, since_ms: int) -> Activity:
     steps, last = log.cluster.steps_topic, log.last_checkpoint(partition)
     low, recent, high = (
         log.offsets(steps, [partition], spec)[0]

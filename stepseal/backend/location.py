@@ -1,0 +1,62 @@
+"""The one place that chooses between the embedded log and Kafka."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from stepseal.core.errors import ConfigurationError, LogUnavailable
+from stepseal.producers.publishers.embedded import EmbeddedPublisher
+from stepseal.producers.publishers.receipt import Publisher
+from stepseal.settings import Settings
+from stepseal.stream.embedded.log import EmbeddedLog
+from stepseal.stream.embedded.read_only import ReadOnlyLog
+from stepseal.stream.embedded.upkeep import EmbeddedUpkeep
+from stepseal.stream.keys import KeyFolder
+from stepseal.stream.log import Log
+from stepseal.stream.upkeep import Upkeep
+
+if TYPE_CHECKING:
+    from stepseal.stream.kafka.cluster import Cluster
+
+
+class Parts(NamedTuple):
+    log: Log
+    publisher: Publisher
+    upkeep: Upkeep
+    keys: KeyFolder
+    folder: Path | None  # Of an embedded ledger.
+    cluster: "Cluster | None"
+
+
+def open_parts(settings: Settings, create: bool) -> Parts:
+    location = settings.ledger or ""
+    if location.lower().startswith("kafka://"):
+        return _on_kafka(location, settings)
+    if "://" in location or location.lower().startswith("kafka:"):
+        raise ConfigurationError("a ledger is a folder, kafka://host:port/name, or a server's https:// address")
+    folder = Path(location).expanduser().resolve()
+    keys = KeyFolder(settings.keys or folder / "keys")
+    try:
+        log = (ReadOnlyLog if is_read_only(folder) else EmbeddedLog)(folder, keys, settings.timeout_s, create)
+    except OSError as error:
+        raise LogUnavailable(f"can't open {folder}: {error.strerror}") from None
+    return Parts(log, EmbeddedPublisher(log), EmbeddedUpkeep(log), keys, folder, None)
+
+
+def _on_kafka(location: str, settings: Settings) -> Parts:
+    from platformdirs import user_data_path
+
+    from stepseal.producers.publishers.kafka import KafkaPublisher
+    from stepseal.producers.publishers.spooler import SpoolingPublisher
+    from stepseal.stream.kafka.cluster import Cluster
+    from stepseal.stream.kafka.log import KafkaLog
+    from stepseal.stream.kafka.upkeep import KafkaUpkeep
+
+    keys = KeyFolder(settings.keys or user_data_path("stepseal") / "keys")
+    log = KafkaLog(Cluster.parse(location, settings.client_properties(), settings.timeout_s))
+    publisher = SpoolingPublisher(log, settings.spool) if settings.spool else KafkaPublisher(log)
+    return Parts(log, publisher, KafkaUpkeep(log, keys), keys, None, log.cluster)
+
+
+def is_read_only(folder: Path) -> bool:
+    return os.access(folder, os.F_OK) and not os.access(folder, os.W_OK)

@@ -1,0 +1,43 @@
+"""What operators need of a log. The embedded log and Kafka both keep this contract."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+NEEDS_KAFKA = "this is for kafka:// ledgers; an embedded one"
+
+
+class Activity(NamedTuple):
+    """What is going on in one partition."""
+
+    entries: int  # Under the last checkpoint.
+    signed_ms: int | None
+    recent_steps: int
+    waiting_steps: int = 0
+    oldest_waiting_ms: int | None = None
+
+
+class Health(NamedTuple):
+    partitions: list[Activity]
+    worker_running: bool | None  # None where the log needs no worker.
+    problems: list[str]
+
+
+class Upkeep(Protocol):
+    def init(self, partitions: int | None, replicas: int | None) -> bool:
+        """Create whatever is missing and check the rest. Returns whether that made a new ledger."""
+
+    def resume(self) -> list[str]:
+        """Record that input was lost, and go on. Returns a line for each loss."""
+
+    def health(self, since_ms: int) -> Health:
+        """Waits for no worker. Steps count as recent from `since_ms` on."""
+
+    def mend(self) -> None:
+        """Derive again whatever the log itself keeps as a cache."""
+
+    def back_up(self, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
+        """Returns how many entries were saved, and why any partition was saved only in part."""
+
+    def restore(self, path: Path, replicas: int | None, progress: Callable[[int], None]) -> int:
+        """Returns how many entries were restored."""
