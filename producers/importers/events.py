@@ -13,9 +13,11 @@ from typing import Any
 from stepseal.core.errors import InvalidInput
 from stepseal.core.step import Step, StepType
 from stepseal.core.times import read_time
-from stepseal.producers.importers.messages import Draft, message_steps
+from stepseal.producers.dialects.fields import embedded_json, keep, label
+from stepseal.producers.dialects.messages import message_steps
+from stepseal.producers.dialects.steps import Draft
 from stepseal.producers.importers.numbers import MARKS, read_number
-from stepseal.producers.importers.record import Cells, embedded_json, keep, label
+from stepseal.producers.importers.record import Cells
 
 _FIELDS = frozenset(Step.model_fields)
 _ALIASES = {

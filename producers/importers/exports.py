@@ -5,7 +5,8 @@ from typing import Any
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.step import Step
-from stepseal.producers.importers.record import DECODER, Cells, Columns, keep
+from stepseal.producers.dialects.fields import DECODER, keep
+from stepseal.producers.importers.record import Cells, Columns
 
 _MARKS = frozenset({"session_id", "step_id", "audit_id", "step_number", "hash"})
 _ASSIGNED = frozenset(

@@ -13,10 +13,12 @@ from stepseal.core.errors import InvalidInput
 from stepseal.core.ids import MAX_ID_CHARS
 from stepseal.core.times import DATE_ORDERS, parse_zone, read_time
 from stepseal.core.values import dumps
+from stepseal.producers.dialects.fields import keep
+from stepseal.producers.dialects.messages import is_message
+from stepseal.producers.dialects.steps import Draft
 from stepseal.producers.importers import events
 from stepseal.producers.importers.exports import exported_step, is_export
-from stepseal.producers.importers.messages import Draft, is_message
-from stepseal.producers.importers.record import TOO_DEEP, BadLine, Problem, Record, keep
+from stepseal.producers.importers.record import TOO_DEEP, BadLine, Problem, Record
 from stepseal.producers.importers.runs import Run, holds_messages, is_atif, read_run
 from stepseal.producers.importers.source import MAX_DOCUMENT_CHARS
 from stepseal.producers.otlp.mapping import Recall

@@ -1,10 +1,11 @@
 """What every reader yields, and the JSON that they all parse."""
 
-import json
 from typing import Any, NamedTuple
 
-from stepseal.core.errors import InvalidInput
-from stepseal.core.values import MAX_DEPTH, jsonable
+from stepseal.core.values import MAX_DEPTH
+from stepseal.producers.dialects.fields import embedded_json, label, lookup
+
+__all__ = ["embedded_json", "label", "lookup"]
 
 TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep"
 
@@ -42,26 +43,6 @@ class Columns(dict[str, Any]):
     """A row of a Parquet file."""
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise InvalidInput("an object has the same key twice")
-    return fields
-
-
-DECODER = json.JSONDecoder(object_pairs_hook=_object)
-
-
-def embedded_json(value: Any) -> Any:
-    """The object or list that a text spells, else the value as it is."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        try:
-            return jsonable([[[[DECODER.decode(value)]]]])[0][0][0][0]  # Leaves room to sit inside a step.
-        except (ValueError, RecursionError):
-            pass
-    return value
-
-
 def undecodable(text: str) -> bool:
     """Whether text read with `surrogateescape` had bytes that the encoding lacks."""
     try:
@@ -72,29 +53,3 @@ def undecodable(text: str) -> bool:
 
 
 NOT_TEXT = "the text is not UTF-8: save the file as UTF-8, or name its encoding with --encoding"
-
-
-def lookup(value: Any, *paths: str) -> Any:
-    """The first value that is set at one of these dotted paths."""
-    for path in paths:
-        found = value
-        for key in path.split("."):
-            found = found.get(key) if isinstance(found, dict) else None
-        if found is not None:
-            return found
-    return None
-
-
-def label(value: Any) -> str | None:
-    """A name or id as text, if the value can be one."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        return None
-    return str(value).strip() or None
-
-
-def keep(metadata: dict[str, Any], extra: dict[str, Any]) -> None:
-    """Add fields to metadata. One whose name is taken gets an underscore in front."""
-    for key, value in extra.items():
-        while key in metadata and metadata[key] != value:
-            key = f"_{key}"
-        metadata[key] = value

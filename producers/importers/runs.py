@@ -6,18 +6,12 @@ from typing import Any, NamedTuple
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.times import AmbiguousDate, read_time
-from stepseal.producers.importers.messages import (
-    Draft,
-    conclude,
-    is_message,
-    message_steps,
-    pair_results,
-    result_step,
-    take,
-    usage_metrics,
-)
+from stepseal.producers.dialects.fields import embedded_json, keep, label, lookup, take
+from stepseal.producers.dialects.messages import is_message, message_steps
+from stepseal.producers.dialects.steps import Draft, conclude, pair_results, part_step
+from stepseal.producers.dialects.tools import read_result
+from stepseal.producers.dialects.usage import read_usage
 from stepseal.producers.importers.numbers import read_number
-from stepseal.producers.importers.record import embedded_json, keep, label, lookup
 
 _MESSAGE_LISTS = ("messages", "traj", "history", "conversation", "trajectory", "transcript", "contents")
 _SESSION_IDS = ("session_id", "conversation_id", "thread_id")
@@ -154,9 +148,9 @@ def _atif_steps(source: Any) -> list[Draft]:
     }
     steps = message_steps(rest | named)
     if metrics:
-        steps[0]["metrics"] = usage_metrics(metrics)
+        steps[0]["metrics"] = read_usage(metrics).metrics
     for result in results if isinstance(results, list) else []:
-        steps.append(result_step(result if isinstance(result, dict) else {"content": result}))
+        steps.append(part_step(read_result(result if isinstance(result, dict) else {"content": result})))
     return steps
 
 

@@ -13,17 +13,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from stepseal.core.errors import InvalidInput
+from stepseal.producers.dialects.fields import DECODER
 from stepseal.producers.importers.delimited import csv_records
-from stepseal.producers.importers.record import (
-    DECODER,
-    NOT_TEXT,
-    TOO_DEEP,
-    BadLine,
-    Columns,
-    Problem,
-    Record,
-    undecodable,
-)
+from stepseal.producers.importers.record import NOT_TEXT, TOO_DEEP, BadLine, Columns, Problem, Record, undecodable
 
 MAX_DOCUMENT_CHARS = 256 * 2**20
 _TOO_LONG = "a line or JSON document is over 256 MiB: split it, or save it as JSON Lines"

@@ -6,7 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepseal.producers.importers.messages import Draft, message_steps, usage_metrics
+from stepseal.producers.dialects.messages import message_steps
+from stepseal.producers.dialects.steps import Draft
+from stepseal.producers.dialects.usage import read_usage
 
 
 @dataclass
@@ -46,7 +48,7 @@ def _reply(body: dict[str, Any]) -> Reply:
         messages = [choice["message"] for choice in body["choices"][:1]]
     else:
         messages = body.get("output") or ([body] if "role" in body else [])
-    reply = Reply(model=body.get("model"), metrics=usage_metrics(body.get("usage") or {}))
+    reply = Reply(model=body.get("model"), metrics=read_usage(body.get("usage") or {}).metrics)
     if error := body.get("error"):
         reply.error = str(error.get("message", error) if isinstance(error, dict) else error)
     said: list[str] = []
