@@ -76,7 +76,7 @@ def reading(runs, folder, scale):
         theirs = statistics.median(peers.aevum_rates(corpus.take(corpus.fleet(runs), 2000))[1] for _ in range(3))
         ratio(f"verify, log and projection, {count:,} steps", ours, "Aevum verify_sigchain", theirs, "steps/s", ">= 12")
 
-        files = [str(file) for file in ledger._backend.projection.snapshots()[0].files]
+        files = [str(file) for file in ledger._service.backend.projection.snapshots()[0].files]
         with duckdb.connect() as db:
             db.execute("SET parquet_metadata_cache = true")  # Replay keeps the footers too.
             db.read_parquet(files).create_view("stored")

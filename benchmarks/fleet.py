@@ -34,7 +34,7 @@ def sealed(site):
 
 def projected(ledger):
     """Steps that a query would find, without doing the projector's work for it."""
-    return sum(snapshot.manifest.rows - 1 for snapshot in ledger._backend.projection.snapshots())
+    return sum(snapshot.manifest.rows - 1 for snapshot in ledger._service.backend.projection.snapshots())
 
 
 def wait_for(count, target, pause_s=0.1):

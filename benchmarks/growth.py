@@ -41,7 +41,7 @@ def growth(runs, folder, scale, broker):
         ratio(f"Lookup by audit id at {10 * million:,} steps", reads[1][1], small, reads[0][1], "ms", "<= 3")
         for name, process in processes.items():
             figure(f"Peak memory of the {name}, MB", _peak_mb(process), "<= 1000")
-        figure("Segment files", sum(len(each.files) for each in ledger._backend.projection.snapshots()))
+        figure("Segment files", sum(len(each.files) for each in ledger._service.backend.projection.snapshots()))
         figure("Bytes a step, projection", projection_bytes(ledger) / (10 * million))
         figure("Bytes a step, worker's state", folder_bytes(site.settings["state"]) / (10 * million))
         for kind in ("steps", "entries"):

@@ -16,7 +16,7 @@ _SAMPLE = "SELECT content FROM steps WHERE step_number = 3 AND length(content) >
 def measure(ledger: Ledger) -> list[dict[str, Any]]:
     rare, common, phrase = _queries(ledger)
     scan_s = _median_s(lambda: ledger.query(_SCAN, {"text": f"%{rare}%"}), 5)
-    for folder in ledger._backend.projection_folder().glob("p*/words"):
+    for folder in ledger._service.backend.projection_folder().glob("p*/words"):
         shutil.rmtree(folder)
     faster, within = "<= 0.1", "<= 10"
     works: list[tuple[str, Callable[[], object], int, str | None]] = [

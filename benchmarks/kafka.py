@@ -115,7 +115,7 @@ def _delays_s(ledger, steps, rate):
     target, seen, since = fleet.projected(ledger) + len(steps), {}, time.time()
 
     def watch():
-        for snapshot in ledger._backend.projection.snapshots():
+        for snapshot in ledger._service.backend.projection.snapshots():
             seen.setdefault(snapshot.partition, []).append((snapshot.manifest.rows, time.time()))
         return sum(each[-1][0] - 1 for each in seen.values())
 

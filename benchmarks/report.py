@@ -60,5 +60,5 @@ def folder_bytes(folder, pattern="**/*"):
 
 def projection_bytes(ledger):
     """Of the live files: retired ones wait out their grace period."""
-    snapshots = ledger._backend.projection.snapshots()
+    snapshots = ledger._service.backend.projection.snapshots()
     return sum(path.stat().st_size for each in snapshots for path in (*each.files, each.folder / each.manifest.tree))

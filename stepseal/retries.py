@@ -22,7 +22,10 @@ def poll(look: Callable[[], T], timeout_s: float | None, pause_s: float, longest
 
 
 async def apoll(look: Callable[[], Awaitable[T]], timeout_s: float | None, pause_s: float, longest_s: float = 0) -> T:
-    return await tenacity.AsyncRetrying(**_polling(timeout_s, pause_s, longest_s))(look)
+    async def looked() -> T:  # Tenacity awaits only a coroutine function.
+        return await look()
+
+    return await tenacity.AsyncRetrying(**_polling(timeout_s, pause_s, longest_s))(looked)
 
 
 def _polling(timeout_s: float | None, pause_s: float, longest_s: float) -> dict[str, Any]:

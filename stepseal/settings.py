@@ -1,15 +1,17 @@
 """Settings: keyword arguments of `Ledger.open`, or else STEPSEAL_* environment variables."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from stepseal.core.errors import ConfigurationError
 
 # Absolute, so that a later chdir moves nothing.
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class Settings(BaseSettings):
@@ -61,3 +63,11 @@ class Settings(BaseSettings):
                         raise ConfigurationError(f"{self.kafka_config}, line {number}: expected name=value")
                     properties[name.strip()] = value.strip()
         return properties | self.kafka
+
+
+def read_setting(model: type[Model], name: str, given: Mapping[str, Any]) -> Model:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problems = "; ".join(f"{'.'.join(map(str, each['loc'][:3]))}: {each['msg']}" for each in error.errors())
+        raise ConfigurationError(f"bad setting `{name}`. {problems}") from None

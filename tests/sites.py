@@ -39,7 +39,7 @@ class Site(ExitStack):
     def on_kafka(cls, broker, folder, partitions=2, **settings):
         folders = {name: folder / name for name in ("keys", "projection", "state")}
         site = cls(f"kafka://{broker}/t{uuid.uuid4().hex[:12]}", folder, **folders, **settings)
-        backend = site.open()._backend
+        backend = site.open()._service.backend
         site.log = backend.log
         topics.init(backend.log, backend.keys, partitions)
         site.callback(site.delete_topics)
@@ -63,7 +63,7 @@ class Site(ExitStack):
 
     def seal_in_threads(self):
         """The worker's own partition threads, without Faust, which takes seconds to start."""
-        backend, errors = self.open()._backend, []
+        backend, errors = self.open()._service.backend, []
         for partition in range(backend.log.keyring().partitions):
             thread = PartitionThread(partition, backend.log, backend.keys, self.settings["state"], errors.append)
             thread.idle_s = 0

@@ -1,17 +1,15 @@
 """Writes a file's steps to a ledger in batches, and says what became of them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from stepseal.core.errors import InvalidInput, StepsealError
 from stepseal.producers.importers.formats import Findings, Found, Options, file_steps
 from stepseal.producers.importers.record import Problem
 from stepseal.producers.importers.source import read_records
 from stepseal.producers.publishers.outgoing import prepare
-
-if TYPE_CHECKING:
-    from stepseal.ledger.importing import Importing
+from stepseal.producers.publishers.receipt import Receipt
 
 _BATCH_STEPS = 5000
 _BATCH_BYTES = 8 * 2**20
@@ -23,6 +21,15 @@ _CONFLICT = (
     "the ledger has this step with other content, and has recorded the conflict; "
     "if the file is the same, were --timezone and --agent?"
 )
+
+
+class Destination(Protocol):
+    """What an import needs of a `Ledger`."""
+
+    def log_steps(self, steps: Iterable[Mapping[str, Any]]) -> list[Receipt]: ...
+    def flush(self) -> None: ...
+    def wait(self, receipts: Sequence[Receipt]) -> Sequence[str]: ...
+    def query(self, sql: str, parameters: Sequence[Any]) -> list[dict[str, Any]]: ...
 
 
 @dataclass
@@ -42,7 +49,7 @@ class ImportReport(Findings):
 
 
 def import_file(
-    ledger: "Importing | None",
+    ledger: Destination | None,
     path: str,
     options: Options,
     *,
@@ -63,7 +70,7 @@ def import_file(
 
 
 class _Load:
-    def __init__(self, ledger: "Importing | None", wait: bool, report: ImportReport) -> None:
+    def __init__(self, ledger: Destination | None, wait: bool, report: ImportReport) -> None:
         self._ledger, self._wait, self.report = ledger, wait, report
         self._sessions: set[str] = set()
         self._may_read = True

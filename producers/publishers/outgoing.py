@@ -1,13 +1,13 @@
 """Turns what a caller gave into the bytes that get published."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from time import time_ns
 from typing import Any, NamedTuple
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.ids import keyed_step_id
-from stepseal.core.step import Step, check_size, check_step
+from stepseal.core.step import Step, check_size, check_step, parse_object
 from stepseal.core.values import dumps, jsonable_fields, to_datetime
 
 _FIELDS = frozenset(Step.model_fields)
@@ -48,3 +48,26 @@ def prepare(step: Step | Mapping[str, Any]) -> Outgoing:
     body = dumps(fields)
     check_size(body)
     return tuple.__new__(Outgoing, (fields["session_id"], step_id, body))  # Skips a Python-level call.
+
+
+def prepare_all(steps: Iterable[Step | Mapping[str, Any]]) -> list[Outgoing]:
+    if isinstance(steps, Step | Mapping | str | bytes):
+        raise InvalidInput("log_steps takes a list of steps; log_step takes one")
+    outgoing: list[Outgoing] = []
+    for step in steps:
+        try:
+            outgoing.append(prepare(step))
+        except InvalidInput as error:
+            raise InvalidInput(f"step {len(outgoing) + 1}: {error}") from None
+    return outgoing
+
+
+def step_fields(step: Outgoing) -> dict[str, Any]:
+    return {name: value for name, value in parse_object(step.body).items() if name in Step.model_fields}
+
+
+def readdressed(step: Outgoing, session_id: str) -> Outgoing:
+    fields = step_fields(step) | {"session_id": session_id}
+    if "idempotency_key" in fields:
+        fields.pop("step_id", None)
+    return prepare(fields)

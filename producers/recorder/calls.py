@@ -14,9 +14,10 @@ from typing import Any, ClassVar, NoReturn
 from stepseal.core.errors import InvalidInput, StepsealError
 from stepseal.core.recorded import RecordedStep
 from stepseal.producers.publishers.outgoing import Outgoing
+from stepseal.producers.publishers.outlet import current_diversion, diverted
 from stepseal.producers.publishers.receipt import Receipt
 from stepseal.producers.recorder.results import decode_exception, encode_exception
-from stepseal.producers.recorder.session import Session, any_session_open, current_diversion, current_session, diverted
+from stepseal.producers.recorder.session import Session, any_session_open, current_session
 
 logger = logging.getLogger(__name__)
 
@@ -40,18 +41,18 @@ class Answer:
 class Playback(ABC):
     """What the recorder needs of a re-run, which lives in a layer above it."""
 
-    _entered: ClassVar[list["Playback"]] = []  # In any thread.
+    entered: ClassVar[list["Playback"]] = []  # In any thread.
     session: Session
 
     @abstractmethod
-    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
+    def divert(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
 
     @abstractmethod
-    def _answer(self, kind: str, name: str, arguments: Any, asked: Any, within: RecordedStep | None) -> Answer | None:
+    def answer(self, kind: str, name: str, arguments: Any, asked: Any, within: RecordedStep | None) -> Answer | None:
         """`within` is the recorded call that this one is made from. Raises if the run has diverged."""
 
     @abstractmethod
-    def _fail(self, step: RecordedStep, why: str) -> NoReturn: ...
+    def fail(self, step: RecordedStep, why: str) -> NoReturn: ...
 
 
 def recording_session(name: str) -> Session | None:
@@ -60,7 +61,7 @@ def recording_session(name: str) -> Session | None:
     if session or isinstance(diversion, Playback):
         return session or diversion.session  # type: ignore[union-attr]
     how = "a thread does not inherit the block, so hand it session.carry(function)"
-    if Playback._entered and diversion is None:
+    if Playback.entered and diversion is None:
         raise InvalidInput(f"{name} was called outside any session during a re-run, and was not run: {how}")
     if any_session_open() and threading.current_thread() is not threading.main_thread() and name not in _warned:
         _warned.add(name)
@@ -88,7 +89,7 @@ class Call:
         if isinstance(self._diversion, Playback):
             within = outer._answer.call if outer and outer._answer else None
             kind = "model" if self._is_model else "tool"
-            self._answer = self._diversion._answer(kind, name, fields["input"], metadata.get("asked"), within)
+            self._answer = self._diversion.answer(kind, name, fields["input"], metadata.get("asked"), within)
         self.log(step_type, content, step_id=self._step_id, metadata=metadata, **self._shared, **fields)
         self._began = time.perf_counter()
         # Whether a plain function handed back a coroutine, as it must again in a re-run.
@@ -173,4 +174,4 @@ class Call:
 
     def diverge(self, why: str) -> NoReturn:
         assert isinstance(self._diversion, Playback) and self._answer
-        self._diversion._fail(self._answer.call, why)
+        self._diversion.fail(self._answer.call, why)

@@ -1,50 +1,27 @@
 """A session block, which saves repeating the ids."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
+from stepseal.core.arguments import StepDetails
+from stepseal.core.signatures import documented
 from stepseal.core.step import StepType
 from stepseal.core.values import jsonable
+from stepseal.producers.publishers.outlet import current_diversion, diverted
+from stepseal.producers.publishers.receipt import Receipt
 from stepseal.producers.recorder.requested import Request, Requested
-
-if TYPE_CHECKING:
-    from stepseal.producers.publishers.outgoing import Outgoing
-    from stepseal.producers.publishers.receipt import Receipt
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # A stack, innermost last. Each thread and task has its own, even when they share one Session.
-_open: ContextVar[tuple[Session, ...]] = ContextVar("stepseal_sessions", default=())
-_diversion: ContextVar[Diversion | None] = ContextVar("stepseal_diversion", default=None)
+_open: ContextVar[tuple["Session", ...]] = ContextVar("stepseal_sessions", default=())
 _requested: WeakKeyDictionary[object, Requested] = WeakKeyDictionary()  # By where the steps go.
 _entered: list[None] = []  # One for each open block, in any thread: a count that needs no lock.
-
-current_diversion = _diversion.get
-
-
-class Diversion(Protocol):
-    """Takes the steps that would have gone to the ledger: a re-run, a fork or a branch."""
-
-    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
-
-
-@contextmanager
-def diverted(diversion: Diversion | None) -> Iterator[None]:
-    """For this thread or task, and the tasks that it starts."""
-    before = _diversion.get()
-    _diversion.set(diversion)
-    try:
-        yield
-    finally:
-        _diversion.set(before)
 
 
 async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -53,7 +30,7 @@ async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwar
     return await asyncio.to_thread(function, *args, **kwargs)
 
 
-def current_session() -> Session | None:
+def current_session() -> "Session | None":
     sessions = _open.get()
     return sessions[-1] if sessions else None
 
@@ -62,10 +39,11 @@ def any_session_open() -> bool:
     return bool(_entered)
 
 
+@documented
 class Session:
     """Use with `with` or `async with`. An exception that leaves the block is logged as an error step.
 
-    Leaving the block does not end the session; `end` does.
+    Leaving the block does not end the session; `end` does. Every step gets `session_id` and `agent_id`.
     """
 
     def __init__(self, log_step: Callable[..., Receipt], session_id: str, agent_id: str, **defaults: Any) -> None:
@@ -76,7 +54,8 @@ class Session:
         # A session made in a re-run stays in it, even in a thread that the block does not reach.
         self._diversion = current_diversion()
 
-    def log_step(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
+    def log_step(self, step_type: StepType | str, content: Any, **fields: Unpack[StepDetails]) -> Receipt:
+        """Publish a step of this session."""
         receipt = self._write(step_type, content, **fields)
         kind, name, call_id = jsonable(step_type).lower(), fields.get("name"), fields.get("tool_call_id")
         if kind == "tool_call" and name:
@@ -100,13 +79,16 @@ class Session:
 
         return carried
 
-    async def alog_step(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
+    async def alog_step(self, step_type: StepType | str, content: Any, **fields: Unpack[StepDetails]) -> Receipt:
+        """`log_step`, without blocking the event loop."""
         return await in_thread(self.log_step, step_type, content, **fields)
 
-    def end(self, outcome: Any, **fields: Any) -> Receipt:
+    def end(self, outcome: Any, **fields: Unpack[StepDetails]) -> Receipt:
+        """Log the `session_end` step, which gives the session its outcome."""
         return self.log_step(StepType.SESSION_END, outcome, **fields)
 
-    async def aend(self, outcome: Any, **fields: Any) -> Receipt:
+    async def aend(self, outcome: Any, **fields: Unpack[StepDetails]) -> Receipt:
+        """`end`, without blocking the event loop."""
         return await in_thread(self.end, outcome, **fields)
 
     def __enter__(self) -> Self:

@@ -16,16 +16,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection
 
+from stepseal.core.arguments import Target
 from stepseal.core.errors import InvalidInput
 from stepseal.core.step import Step
 from stepseal.core.values import dumps
+from stepseal.files import replace
 from stepseal.projections.sql.filters import Filters
 from stepseal.projections.sql.statements import statement
 from stepseal.projections.store.columns import SCHEMA
 
 logger = logging.getLogger(__name__)
 
-Target = str | os.PathLike[str] | BinaryIO
 
 _ASSIGNED = (
     "content_is_json",
@@ -108,7 +109,7 @@ def _opened(target: Target) -> Iterator[BinaryIO]:
             with draft.open("wb") as file:
                 yield file
             if not special:
-                draft.replace(path.resolve())
+                replace(draft, path.resolve())
         finally:
             if not special:
                 draft.unlink(missing_ok=True)

@@ -1,18 +1,17 @@
 """Red flags: their settings, and the listing. The built-in rules are in sql/views_flags.sql."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import duckdb
 from duckdb import DuckDBPyConnection
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from stepseal.core.errors import ConfigurationError, InvalidInput
 from stepseal.projections.sql.filters import Filters
 from stepseal.projections.sql.query import fetch
 from stepseal.projections.sql.statements import statement
 
-Model = TypeVar("Model", bound=BaseModel)
 RuleName = Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]{0,63}$")]
 _Count = Annotated[int, Field(ge=2, le=10**9)]
 _Amount = Annotated[float, Field(ge=0, le=1e9)]
@@ -49,14 +48,6 @@ class Break(NamedTuple):
     session_id: str
     step_number: int
     detail: str
-
-
-def read_setting(model: type[Model], name: str, given: Mapping[str, Any]) -> Model:
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        problems = "; ".join(f"{'.'.join(map(str, each['loc'][:3]))}: {each['msg']}" for each in error.errors())
-        raise ConfigurationError(f"bad setting `{name}`. {problems}") from None
 
 
 def one_select(db: DuckDBPyConnection, sql: str) -> str:

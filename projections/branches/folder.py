@@ -6,14 +6,16 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from stepseal.core.errors import ConfigurationError, InvalidInput, NotFound
+from stepseal.core.results.experiments import BranchData
 from stepseal.core.values import jsonable
 from stepseal.files import lock, publish, sync
 
@@ -35,25 +37,44 @@ class Contents(NamedTuple):
 
 @dataclass(frozen=True)
 class Branch:
-    """A scratch copy of the ledger as it was at `created_at`."""
+    """A scratch copy of the ledger as it was at `created_at`, kept until `expires_at`.
+
+    `branch_id` or `name` finds it. `agent_id` is the agent that it was made for, if any.
+    """
 
     branch_id: str
     name: str
     agent_id: str | None
     created_at: datetime
     expires_at: datetime
-    _sizes: list[int] = field(repr=False)  # Of main's partitions.
-    _tables: dict[str, tuple[str, str] | None] = field(repr=False)  # File and definition; None if dropped.
+    _tables: tuple[str, ...] = field(repr=False)
 
-    def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name[0] != "_"} | {"tables": sorted(self._tables)}
+    def to_dict(self) -> BranchData:
+        """The fields, and the names of the tables that it has written to."""
+        shown = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return cast(BranchData, shown | {"tables": sorted(self._tables)})
+
+
+class Stored(msgspec.Struct, frozen=True, rename={"sizes": "_sizes", "tables": "_tables"}):
+    """A branch's manifest."""
+
+    branch_id: str
+    name: str
+    agent_id: str | None
+    created_at: datetime
+    expires_at: datetime
+    sizes: list[int]  # Of main's partitions.
+    tables: dict[str, tuple[str, str] | None]  # File and definition; None if dropped.
+
+    def shown(self) -> Branch:
+        return Branch(self.branch_id, self.name, self.agent_id, self.created_at, self.expires_at, tuple(self.tables))
 
 
 class BranchFolder:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def create(self, name: str, agent_id: str | None, ttl_hours: float, sizes: Sequence[int]) -> Branch:
+    def create(self, name: str, agent_id: str | None, ttl_hours: float, sizes: Sequence[int]) -> Stored:
         if not isinstance(name, str) or not _NAME.fullmatch(name := jsonable(name).strip()) or _ID.fullmatch(name):
             raise InvalidInput("a branch's name is text of 1 to 64 characters, and not a branch id")
         if not isinstance(ttl_hours, int | float) or math.isnan(ttl_hours) or not 0 < ttl_hours <= MAX_TTL_HOURS:
@@ -62,7 +83,7 @@ class BranchFolder:
             raise InvalidInput("an agent id is text")
         now = datetime.now(UTC)
         expiry = now + timedelta(hours=ttl_hours)
-        branch = Branch(f"br-{secrets.token_hex(6)}", name, jsonable(agent_id), now, expiry, list(sizes), {})
+        branch = Stored(f"br-{secrets.token_hex(6)}", name, jsonable(agent_id), now, expiry, list(sizes), {})
         with self._locked("names"):
             if any(each.name == name for each in self.live()):
                 raise InvalidInput(f"there is already a branch named {name!r}: discard it, or choose another name")
@@ -70,7 +91,7 @@ class BranchFolder:
             self._publish(branch)
         return branch
 
-    def live(self) -> list[Branch]:
+    def live(self) -> list[Stored]:
         """Oldest first. Expired branches are deleted on the way."""
         branches = []
         for folder in self._root.glob("br-*/"):
@@ -78,9 +99,9 @@ class BranchFolder:
                 branches.append(self._load(folder.name))
         return sorted(branches, key=lambda branch: branch.created_at)
 
-    def find(self, key: str | Branch) -> Branch:
+    def find(self, key: str | Stored) -> Stored:
         """By id or name."""
-        key = key.branch_id if isinstance(key, Branch) else key
+        key = key.branch_id if isinstance(key, Stored) else key
         if isinstance(key, str) and _ID.fullmatch(key):
             return self._load(key)
         if named := [branch for branch in self.live() if branch.name == key]:
@@ -88,29 +109,29 @@ class BranchFolder:
         raise _gone(key)
 
     @contextmanager
-    def held(self, key: str | Branch) -> Iterator[Branch]:
+    def held(self, key: str | Stored) -> Iterator[Stored]:
         """No other thread or process changes the branch meanwhile."""
         branch = self.find(key)
         with self._locked(branch.branch_id):
             yield self._load(branch.branch_id)
 
-    def path(self, branch: Branch) -> Path:
+    def path(self, branch: Stored) -> Path:
         return self._root / branch.branch_id
 
-    def read(self, branch: Branch, name: str) -> Contents | None:
+    def read(self, branch: Stored, name: str) -> Contents | None:
         import pyarrow as pa
 
-        if not (stored := branch._tables[name]):
+        if not (stored := branch.tables[name]):
             return None
         return Contents(
             stored[1], pa.ipc.open_file(pa.py_buffer((self.path(branch) / stored[0]).read_bytes())).read_all()
         )
 
-    def save(self, branch: Branch, changes: Mapping[str, Contents | None]) -> None:
+    def save(self, branch: Stored, changes: Mapping[str, Contents | None]) -> None:
         """All the changes or none: the manifest is replaced last."""
         import pyarrow as pa
 
-        folder, tables = self.path(branch), dict(branch._tables)
+        folder, tables = self.path(branch), dict(branch.tables)
         for name, contents in changes.items():
             tables[name] = None
             if contents:
@@ -119,21 +140,21 @@ class BranchFolder:
                     writer.write_table(contents.rows)
                 sync(file)
                 tables[name] = file.name, contents.definition
-        self._publish(replace(branch, _tables=tables))
+        self._publish(replace(branch, tables=tables))
         kept = {stored[0] for stored in tables.values() if stored}
         for file in folder.glob("*.arrow"):
             if file.name not in kept:
                 file.unlink()
 
-    def remove(self, branch: Branch) -> None:
+    def remove(self, branch: Stored) -> None:
         (self.path(branch) / _MANIFEST).unlink(missing_ok=True)
         shutil.rmtree(self.path(branch), ignore_errors=True)
         (self._root / f"{branch.branch_id}.lock").unlink(missing_ok=True)
 
-    def _load(self, branch_id: str) -> Branch:
+    def _load(self, branch_id: str) -> Stored:
         path = self._root / branch_id / _MANIFEST
         try:
-            branch = msgspec.json.decode(path.read_bytes(), type=Branch)
+            branch = msgspec.json.decode(path.read_bytes(), type=Stored)
         except FileNotFoundError:
             raise _gone(branch_id) from None
         except (OSError, ValueError) as error:
@@ -144,7 +165,7 @@ class BranchFolder:
             raise NotFound(f"the branch {branch.name!r} expired at {branch.expires_at:%Y-%m-%d %H:%M:%S} UTC")
         return branch
 
-    def _publish(self, branch: Branch) -> None:
+    def _publish(self, branch: Stored) -> None:
         draft = self.path(branch) / "branch.new"
         draft.write_bytes(msgspec.json.encode(branch))
         publish(draft, self.path(branch) / _MANIFEST)

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from duckdb import DuckDBPyConnection, StatementType
 
+from stepseal.core.arguments import Parameters
 from stepseal.core.errors import InvalidInput
 from stepseal.core.values import dumps, jsonable
 from stepseal.projections.branches.folder import Contents
-from stepseal.projections.sql.query import Parameters, fetch, sql_errors
+from stepseal.projections.sql.query import fetch, sql_errors
 from stepseal.projections.sql.tables import quoted, table_name
 from stepseal.projections.store.catalog import database
 from stepseal.projections.store.manifest import Snapshot

@@ -6,7 +6,7 @@ Vectors are found by the digest of a text, so a score always belongs to the text
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
 from hashlib import sha256
@@ -27,6 +27,7 @@ from stepseal.projections.sql.filters import Filters
 from stepseal.projections.sql.statements import statement
 from stepseal.projections.store.manifest import Snapshot
 from stepseal.projections.store.marks import Mark, steps_in
+from stepseal.settings import read_setting
 
 if TYPE_CHECKING:
     import threading
@@ -61,14 +62,15 @@ def installed() -> bool:
 class Vectors:
     """One model's vectors for a projection. Any number of processes may add to them."""
 
-    def __init__(self, projection: Path, settings: SemanticSettings) -> None:
+    def __init__(self, projection: Path, given: Mapping[str, Any]) -> None:
+        self._settings = read_setting(SemanticSettings, "semantic", given)
         if not installed():
             raise ConfigurationError("search by meaning needs an extra: pip install 'stepseal[semantic]'")
-        self._settings = settings
-        self._path = self.path(projection, settings)
+        self._path = self.path(projection, given)
 
     @staticmethod
-    def path(projection: Path, settings: SemanticSettings) -> Path:
+    def path(projection: Path, given: Mapping[str, Any]) -> Path:
+        settings = read_setting(SemanticSettings, "semantic", given)
         return projection / f"vectors-{sha256(settings.model.encode()).hexdigest()[:12]}.sqlite"
 
     def update(
@@ -76,10 +78,10 @@ class Vectors:
         snapshots: Sequence[Snapshot],
         progress: Callable[[int], None] | None = None,
         stop: "threading.Event | None" = None,
-        wait_s: float = float("inf"),
+        wait_s: float | None = None,
     ) -> None:
         """Embed the sampled texts that have no vector yet. What is done is kept if this is cut short."""
-        deadline = time.monotonic() + wait_s
+        deadline = time.monotonic() + (self._settings.wait_s if wait_s is None else wait_s)
         with self._opened() as store:
             for snapshot in snapshots:
                 for texts in self._missing(store, snapshot):

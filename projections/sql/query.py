@@ -2,16 +2,15 @@
 
 import glob
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
+from stepseal.core.arguments import Parameters
 from stepseal.core.errors import InvalidInput, ProjectionAltered
-
-Parameters = Sequence[Any] | Mapping[str, Any] | None
 
 _EXPLAIN = re.compile(r"\s*explain\s+(?:analy[sz]e\s+)?", re.IGNORECASE)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")

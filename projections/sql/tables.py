@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.results.experiments import TableSummary
 from stepseal.core.values import dumps, jsonable, parse_time
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Version:
     columns: list[list[str]]  # Name and SQL type.
     rows: list[dict[str, Any]]
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> TableSummary:
         return {
             "name": self.name,
             "version": self.version,

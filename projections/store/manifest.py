@@ -16,6 +16,7 @@ from stepseal.core.errors import ConfigurationError, IntegrityError, ProjectionA
 from stepseal.files import publish
 from stepseal.projections.store import segments
 from stepseal.projections.store.segments import FileName, Segment
+from stepseal.stream.log import Run
 from stepseal.stream.tip import Tip
 
 MANIFEST = "manifest.json"
@@ -36,6 +37,10 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def rows(self) -> int:
         return self.segments[-1].end if self.segments else 0
+
+    def is_anchor(self, run: Run | None) -> bool:
+        """Whether the first run read from `position` is the checkpoint that this manifest ends at."""
+        return run is not None and not run.entries and run.note == self.note
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
+from stepseal.core.arguments import Progress
+from stepseal.core.errors import ConfigurationError, InvalidInput, LogUnavailable, NotFound
 from stepseal.projections.store import catalog, compaction
 from stepseal.projections.store.manifest import Snapshot
-from stepseal.projections.store.projector import Progress, Projector
+from stepseal.projections.store.projector import Projector
 from stepseal.stream.log import Log
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Projection:
         """What is published now, without catching up."""
         return [snapshot for projector in self._projectors if (snapshot := projector.load())]
 
-    def catch_up(self, partitions: Iterable[int] | None = None, progress: Progress | None = None) -> list[Snapshot]:
+    def catch_up(self, partitions: Iterable[int] | None = None, progress: Progress = None) -> list[Snapshot]:
         with self._disk_errors():
             snapshots = self._project(partitions, progress)
             for number, snapshot in enumerate(snapshots):
@@ -47,7 +48,7 @@ class Projection:
             self._publish_catalog()
         return snapshots
 
-    def rebuild(self, as_of_ms: int | None = None, progress: Progress | None = None) -> list[Snapshot]:
+    def rebuild(self, as_of_ms: int | None = None, progress: Progress = None) -> list[Snapshot]:
         with self._disk_errors():
             snapshots = [projector.rebuild(as_of_ms, progress) for projector in self._projectors]
             catalog.publish(self.folder, self.snapshots, force=True)
@@ -57,10 +58,10 @@ class Projection:
         self,
         stop: threading.Event,
         partitions: Iterable[int] | None = None,
-        progress: Progress | None = None,
+        progress: Progress = None,
     ) -> None:
         """Keep up with the log until stopped. `progress` is called in every round that reaches the log."""
-        chosen = self._chosen(partitions)
+        chosen = self.chosen(partitions)
         swept_at = time.monotonic()
         # Merging runs beside projecting, so a long merge delays no step.
         with ThreadPoolExecutor(1, "compaction") as pool, self._disk_errors():
@@ -89,9 +90,9 @@ class Projection:
             if sweep:
                 self._projectors[partition].sweep()
 
-    def _project(self, partitions: Iterable[int] | None, progress: Progress | None) -> list[Snapshot]:
+    def _project(self, partitions: Iterable[int] | None, progress: Progress) -> list[Snapshot]:
         ends, snapshots = self._log.ends(), []
-        for partition in self._chosen(partitions):
+        for partition in self.chosen(partitions):
             projector = self._projectors[partition]
             snapshot = projector.load()
             if snapshot is None or self._caught_up.get(partition) != (ends[partition], snapshot):
@@ -100,11 +101,11 @@ class Projection:
             snapshots.append(snapshot)
         return snapshots
 
-    def _chosen(self, partitions: Iterable[int] | None) -> list[int]:
+    def chosen(self, partitions: Iterable[int] | None) -> list[int]:
         every = range(len(self._projectors))
         chosen = list(every if partitions is None else partitions)
         if not set(chosen) <= set(every):
-            raise ConfigurationError(f"the ledger's partitions are 0 to {every[-1]}")
+            raise InvalidInput(f"the ledger's partitions are 0 to {every[-1]}")
         return chosen
 
     def _publish_catalog(self) -> None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from msgspec.structs import replace as revise
 
+from stepseal.core.arguments import Progress
 from stepseal.core.entry import Entry, Header
 from stepseal.core.errors import ConfigurationError, IntegrityError, ProjectionAltered
 from stepseal.core.merkle import HASH_BYTES, node_count
@@ -19,9 +20,6 @@ from stepseal.projections.store.columns import to_rows
 from stepseal.projections.store.manifest import Manifest, Snapshot
 from stepseal.stream.log import Log, Run
 from stepseal.stream.tip import Tip, follow
-
-Progress = Callable[[int], None]
-"""Called with the number of entries done since the last call."""
 
 _CONVERT_ROWS = 2048
 _SEGMENT_ROWS = 65_536
@@ -40,7 +38,7 @@ class Projector:
     def load(self) -> Snapshot | None:
         return Snapshot.load(self._folder, self._partition, self._log.keyring())
 
-    def catch_up(self, progress: Progress | None = None) -> Snapshot:
+    def catch_up(self, progress: Progress = None) -> Snapshot:
         """Project up to the log's last checkpoint."""
         with self._lock("publish"):
             snapshot = self.load() or self._empty()
@@ -49,7 +47,7 @@ class Projector:
                     snapshot.publish()
             return snapshot
 
-    def rebuild(self, as_of_ms: int | None, progress: Progress | None = None) -> Snapshot:
+    def rebuild(self, as_of_ms: int | None, progress: Progress = None) -> Snapshot:
         """Project from the start. Readers see the old projection until the new one is whole."""
         with self._lock("compact"), self._lock("publish"):
             snapshot = self._empty()
@@ -94,11 +92,11 @@ class Projector:
             if current := self.load():
                 compaction.sweep(self._folder, current.manifest, self._grace_s)
 
-    def _extend(self, snapshot: Snapshot, as_of_ms: int | None, progress: Progress | None) -> Iterator[Snapshot]:
+    def _extend(self, snapshot: Snapshot, as_of_ms: int | None, progress: Progress) -> Iterator[Snapshot]:
         """Yields each longer snapshot, with its files on disk and its checkpoint verified."""
         runs = self._log.read(self._partition, snapshot.manifest.position)
         tip, last = snapshot.tip, None
-        if tip.size and not is_anchor(next(runs, None), snapshot.manifest):
+        if tip.size and not snapshot.manifest.is_anchor(next(runs, None)):
             raise IntegrityError(
                 f"partition {self._partition} of the log no longer holds the {tip.size:,} signed entries that "
                 "were projected: it was cut or rewritten. If it was restored on purpose, run `stepseal rebuild`"
@@ -119,9 +117,7 @@ class Projector:
         elif not tip.size:
             raise IntegrityError(f"partition {self._partition} of the log is empty; `stepseal verify` says more")
 
-    def _write(
-        self, snapshot: Snapshot, pending: "_Pending", tip: Tip, run: Run, progress: Progress | None
-    ) -> Snapshot:
+    def _write(self, snapshot: Snapshot, pending: "_Pending", tip: Tip, run: Run, progress: Progress) -> Snapshot:
         assert run.note is not None
         tip.check(run.note)  # The last checkpoint covers everything before it.
         manifest, added = snapshot.manifest, []
@@ -199,10 +195,6 @@ class _Pending:
     def _convert(self, tip: Tip) -> None:
         self._tables.append(to_rows(self._headers, self._leaves, self._entries, tip.keyring))
         self._entries, self._headers, self._leaves = [], [], []
-
-
-def is_anchor(run: Run | None, manifest: Manifest) -> bool:
-    return run is not None and not run.entries and run.note == manifest.note
 
 
 def _with_merged(manifest: Manifest, merged: segments.Segment) -> Manifest:

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import httpx
 import jwt
 
-from stepseal.access.identity import ROLES, Identity, check_name
 from stepseal.core.errors import ConfigurationError, InvalidInput, LogUnavailable, Unauthenticated
+from stepseal.core.identity import ROLES, Identity, check_name
 
 # No HMAC: its key would be the issuer's public one.
 _ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]

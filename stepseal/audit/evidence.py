@@ -1,48 +1,52 @@
 """Evidence: one JSON file that proves one session, to someone who has only the ledger's key."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 
-from stepseal.access.decisions import human_decisions
 from stepseal.audit.findings import Problem, trusted_key
 from stepseal.core import merkle
 from stepseal.core.checkpoint import Checkpoint
 from stepseal.core.control import Keyring, changes_keyring
-from stepseal.core.entry import Break, Entry, Header, check_body, parse_header
-from stepseal.core.errors import IntegrityError, InvalidInput, ProjectionAltered
-from stepseal.core.ids import CONTROL_SESSION
-from stepseal.core.note import Signer, Verifier, b64
+from stepseal.core.decisions import human_decisions
+from stepseal.core.entry import Break, Header, check_body, parse_header
+from stepseal.core.errors import IntegrityError
+from stepseal.core.note import Verifier, b64
 from stepseal.core.recorded import Trace, broken, follow_chain
-from stepseal.core.statement import read_statement, sign_statement
+from stepseal.core.results.administration import Decision
+from stepseal.core.results.proofs import EvidenceCheckData, ProblemData
+from stepseal.core.signatures import documented
+from stepseal.core.statement import read_statement
 from stepseal.core.step import parse_object
 
-if TYPE_CHECKING:  # An auditor's check loads no projection code.
-    from stepseal.projections.store.manifest import Snapshot
-    from stepseal.projections.store.replay import Stored
 
-
-class _Proven(msgspec.Struct, forbid_unknown_fields=True):
+class Proven(msgspec.Struct, forbid_unknown_fields=True):
     header: str
     body: str | None
     proof: list[bytes]
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
+class EvidenceFile(msgspec.Struct, forbid_unknown_fields=True):
     stepseal_evidence: Literal[1]
     session_id: str
     checkpoint: str
     statement: str | None
     unsalted_withheld_steps: list[int]
-    keys: list[_Proven]
-    entries: list[_Proven]
+    keys: list[Proven]
+    entries: list[Proven]
 
 
+@documented
 @dataclass
 class EvidenceCheck:
-    """True if the file is sound. Only `complete` says that no later steps were left out of it."""
+    """True if the file is sound. Only `complete` says that no later steps were left out of it.
+
+    `key` is the root key; with `key_from_evidence`, none was given and anyone could have made the file.
+    `trace` is the session and `checkpoint` what it is proven against. `problems` has the faults,
+    and `notes` what the check could not show.
+    """
 
     key: str | None = None
     key_from_evidence: bool = False
@@ -54,6 +58,7 @@ class EvidenceCheck:
 
     @property
     def ok(self) -> bool:
+        """Whether no fault was found."""
         return not self.problems
 
     def __bool__(self) -> bool:
@@ -61,76 +66,38 @@ class EvidenceCheck:
 
     @property
     def withheld(self) -> list[int]:
+        """The numbers of the steps whose content the file leaves out."""
         return [step.step_number for step in self.trace.steps if step.body is None] if self.trace and self.ok else []
 
     @property
-    def decisions(self) -> list[dict[str, Any]]:
+    def decisions(self) -> list[Decision]:
         """People's decisions, each with whether its attestation holds."""
         return human_decisions(self.trace.steps) if self.trace and self.trace.chain_valid else []
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> EvidenceCheckData:
         """Plain JSON data."""
         return {
             "ok": self.ok,
             "intact": self.ok,
             "complete": self.complete,
-            "session_id": self.trace and self.trace.session_id,
+            "session_id": self.trace.session_id if self.trace else None,
             "steps": len(self.trace.steps) if self.trace else 0,
             "withheld": self.withheld,
             "decisions": self.decisions,
             "key": self.key,
             "key_from_evidence": self.key_from_evidence,
             "checkpoint": self.checkpoint,
-            "problems": [vars(problem) for problem in self.problems],
+            "problems": [cast(ProblemData, vars(problem)) for problem in self.problems],
             "notes": self.notes,
         }
 
 
-def make_evidence(
-    snapshot: "Snapshot", session_id: str, steps: "Stored", withhold: Collection[int], attester: Signer | None
-) -> dict[str, Any]:
-    """`steps` must be a verified session of the snapshot. Reads O(log n) nodes for each."""
-    from stepseal.projections.store.replay import Stored
-
-    if unknown := sorted(set(withhold) - set(range(1, len(steps.entries) + 1))):
-        raise InvalidInput(f"can't withhold step {unknown[0]}: the session has steps 1 to {len(steps.entries)}")
-    tip, withheld = snapshot.tip, set(withhold)
-    keys = [Stored.find(snapshot, "genesis", "")]
-    keys += [Stored.find(snapshot, "control", CONTROL_SESSION, step_id) for step_id in _root_step_ids(tip.keyring)]
-
-    with snapshot.tree() as node:
-
-        def proven(header: Header, entry: Entry) -> _Proven:
-            proof = merkle.inclusion_proof(node, header.index, tip.size)
-            leaf = merkle.leaf_hash(entry.header)
-            if merkle.root_from_proof(leaf, header.index, tip.size, proof) != root:
-                raise ProjectionAltered(f"entry {header.index} is not in the signed tree")
-            hidden = header.step_number in withheld
-            return _Proven(entry.header.decode(), None if hidden else entry.body.decode(), proof)
-
-        root = tip.frontier.root()
-        key_entries = [proven(*pair) for each in keys for pair in zip(each.headers, each.entries, strict=True)]
-        entries = [proven(*pair) for pair in zip(steps.headers, steps.entries, strict=True)]
-    if len(key_entries) != len(tip.keyring.records):
-        raise ProjectionAltered("an entry that authorises a key is missing")
-
-    claims = _claims(session_id, len(entries), steps.leaves[-1].hex(), tip.checkpoint())
-    statement = sign_statement(attester, "session", tip.keyring.ledger, claims) if attester else None
-    unsalted = [n for n in sorted(withheld) if len(parse_object(steps.entries[n - 1].body).get("salt") or "") < 16]
-    file = _File(1, session_id, snapshot.manifest.note, statement, unsalted, key_entries, entries)
-    return dict(msgspec.to_builtins(file))
-
-
-def _root_step_ids(keyring: Keyring) -> list[str]:
-    return [keyring.open_control(body, index).step_id for index, body in keyring.records[1:]]
-
-
-def _claims(session_id: str, length: int, head: str, checkpoint: Checkpoint) -> dict[str, Any]:
+def session_claims(session_id: str, length: int, head: str, checkpoint: Checkpoint) -> dict[str, Any]:
     tree = {"origin": checkpoint.origin, "size": checkpoint.size, "root": b64(checkpoint.root)}
     return {"session_id": session_id, "length": length, "head": head, **tree}
 
 
-def verify_evidence(evidence: bytes | str | dict[str, Any], key: str | None = None) -> EvidenceCheck:
+def verify_evidence(evidence: bytes | str | Mapping[str, Any], key: str | None = None) -> EvidenceCheck:
     """Check evidence against the ledger's key, as `stepseal key` prints it. Needs no ledger or network."""
     trusted = trusted_key(key)
     result = EvidenceCheck(key_from_evidence=trusted is None)
@@ -160,11 +127,11 @@ def verify_evidence(evidence: bytes | str | dict[str, Any], key: str | None = No
     return result
 
 
-def _parse(evidence: bytes | str | dict[str, Any]) -> _File:
+def _parse(evidence: bytes | str | Mapping[str, Any]) -> EvidenceFile:
     try:
-        if not isinstance(evidence, dict):
+        if not isinstance(evidence, Mapping):
             evidence = parse_object(evidence.encode() if isinstance(evidence, str) else evidence)
-        file = msgspec.convert(evidence, _File)
+        file = msgspec.convert(evidence, EvidenceFile)
         msgspec.json.encode(file)  # Data that someone else parsed may hold half a surrogate pair.
     except ValueError as error:
         raise IntegrityError(f"the file is empty, cut short, or not evidence: {error}") from None
@@ -175,7 +142,7 @@ def _parse(evidence: bytes | str | dict[str, Any]) -> _File:
     return file
 
 
-def _check_keys_and_checkpoint(file: _File, trusted: Verifier | None) -> tuple[Keyring, Checkpoint]:
+def _check_keys_and_checkpoint(file: EvidenceFile, trusted: Verifier | None) -> tuple[Keyring, Checkpoint]:
     headers = [parse_header(each.header.encode()) for each in file.keys]
     bodies = [(each.body or "").encode() for each in file.keys]
     keyring = Keyring.from_records([(header.index, body) for header, body in zip(headers, bodies, strict=True)])
@@ -189,7 +156,7 @@ def _check_keys_and_checkpoint(file: _File, trusted: Verifier | None) -> tuple[K
     return keyring, checkpoint
 
 
-def _check_steps(file: _File, keyring: Keyring, checkpoint: Checkpoint) -> Trace:
+def _check_steps(file: EvidenceFile, keyring: Keyring, checkpoint: Checkpoint) -> Trace:
     headers = [parse_header(each.header.encode()) for each in file.entries]
     links = [
         (header, each.header.encode(), None if each.body is None else each.body.encode())
@@ -202,7 +169,7 @@ def _check_steps(file: _File, keyring: Keyring, checkpoint: Checkpoint) -> Trace
     return trace
 
 
-def _included(proven: _Proven, header: Header, checkpoint: Checkpoint) -> bool:
+def _included(proven: Proven, header: Header, checkpoint: Checkpoint) -> bool:
     leaf = merkle.leaf_hash(proven.header.encode())
     return merkle.root_from_proof(leaf, header.index, checkpoint.size, proven.proof) == checkpoint.root
 
@@ -217,12 +184,12 @@ def _check_statement(note: str, trace: Trace, keyring: Keyring, checkpoint: Chec
             f"session {trace.session_id!r} has {claims.get('length')} steps, "
             f"and the file ends at step {held}: it was cut"
         )
-    expected = {"ledger": keyring.ledger, **_claims(trace.session_id, held, trace.steps[-1].hash, checkpoint)}
+    expected = {"ledger": keyring.ledger, **session_claims(trace.session_id, held, trace.steps[-1].hash, checkpoint)}
     if (kind, claims) != ("session", expected):
         raise IntegrityError("the statement is about another session, head or checkpoint")
 
 
-def _notes(result: EvidenceCheck, file: _File) -> list[str]:
+def _notes(result: EvidenceCheck, file: EvidenceFile) -> list[str]:
     notes = []
     if not result.complete:
         notes.append(

@@ -2,11 +2,13 @@
 
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal, cast
 
 from stepseal.core.control import ROLES
 from stepseal.core.errors import InvalidInput
 from stepseal.core.note import Verifier
+from stepseal.core.results.proofs import VerificationData
+from stepseal.core.signatures import documented
 from stepseal.core.values import jsonable
 
 MAX_PROBLEMS = 100
@@ -14,6 +16,8 @@ MAX_PROBLEMS = 100
 
 @dataclass(frozen=True)
 class Problem:
+    """A fault: `what` is wrong, in which `source`, and as much of its place as is known."""
+
     source: Literal["log", "checkpoint", "key", "projection", "evidence"]
     what: str
     partition: int | None = None
@@ -37,6 +41,8 @@ class Problem:
 
 @dataclass
 class PartitionSummary:
+    """How many of a partition's entries are signed, under a kept checkpoint, and projected; and up to when."""
+
     partition: int
     entries: int = 0
     signed_entries: int = 0
@@ -46,9 +52,14 @@ class PartitionSummary:
     projected_entries: int = 0
 
 
+@documented
 @dataclass
 class Verification:
-    """True if nothing was found. Being intact and being complete are separate claims."""
+    """True if nothing was found. Being intact and being complete are separate claims.
+
+    `ledger` is the ledger's id and `key` its root key; with `key_from_ledger`, none was given to compare it with.
+    `steps`, `sessions` and `rejected` are counts. `problems` has the first 100 faults, of `problem_count`.
+    """
 
     ledger: str | None = None
     key: str | None = None
@@ -59,15 +70,11 @@ class Verification:
     partitions: list[PartitionSummary] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     problem_count: int = 0
-    _projection_notes: list[str] = field(default_factory=list, init=False, repr=False)
-
-    def _add(self, problem: Problem) -> None:
-        self.problem_count += 1
-        if len(self.problems) < MAX_PROBLEMS:
-            self.problems.append(problem)
+    _notes: list[str] = field(default_factory=list, repr=False)
 
     @property
     def ok(self) -> bool:
+        """Whether no fault was found."""
         return not self.problem_count
 
     def __bool__(self) -> bool:
@@ -102,9 +109,9 @@ class Verification:
             )
         if self.intact and (unsigned := sum(each.entries - each.signed_entries for each in self.partitions)):
             notes.append(f"The last {unsigned:,} entries are not signed yet, so nothing vouches for them.")
-        return notes + self._projection_notes
+        return notes + self._notes
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> VerificationData:
         """Plain JSON data."""
         derived = {
             "ok": self.ok,
@@ -112,8 +119,14 @@ class Verification:
             "complete_up_to": self.complete_up_to,
             "notes": self.notes,
         }
-        stored = {name: value for name, value in asdict(self).items() if name != "_projection_notes"}
-        return dict(jsonable(derived | stored))
+        stored = {name: value for name, value in asdict(self).items() if name != "_notes"}
+        return cast(VerificationData, jsonable(derived | stored))
+
+
+def add_problem(result: Verification, problem: Problem) -> None:
+    result.problem_count += 1
+    if len(result.problems) < MAX_PROBLEMS:
+        result.problems.append(problem)
 
 
 def trusted_key(text: str | None) -> Verifier | None:

@@ -5,7 +5,7 @@ from contextlib import closing
 from hashlib import sha256
 from typing import BinaryIO, NamedTuple
 
-from stepseal.audit.findings import PartitionSummary, Problem, Verification
+from stepseal.audit.findings import PartitionSummary, Problem, Verification, add_problem
 from stepseal.audit.heads import Heads
 from stepseal.core.checkpoint import Checkpoint
 from stepseal.core.control import Keyring, changes_keyring
@@ -59,7 +59,7 @@ class LogCheck:
         for kept in self._kept[:1]:
             whose = "the kept checkpoint" if kept.by_auditor else "the projection's checkpoint"
             what = f"{whose} has {kept.checkpoint.size:,} entries, and the log only {size:,}: it was cut or rolled back"
-            self._result._add(Problem("checkpoint", what, self._partition, size))
+            add_problem(self._result, Problem("checkpoint", what, self._partition, size))
 
     def _add(self, entries: list[Entry], nodes: BinaryIO) -> None:
         while entries or (self._kept and self._kept[-1].checkpoint.size <= self._frontier.size):
@@ -127,7 +127,7 @@ class LogCheck:
         try:
             checkpoint = self.keyring.open_checkpoint(note, self._partition)
         except IntegrityError as error:
-            self._result._add(Problem("checkpoint", str(error), self._partition, since))
+            add_problem(self._result, Problem("checkpoint", str(error), self._partition, since))
             return
         if checkpoint.size == size and checkpoint.root == self._frontier.root():
             self.summary.signed_entries, self.summary.signed_up_to = (
@@ -142,18 +142,23 @@ class LogCheck:
                 what = f"{checkpoint.size:,} entries were signed, and {size:,} are there: some were inserted"
             else:
                 what = f"entries {since:,} to {size - 1:,} are not the ones that were signed"
-            self._result._add(Problem("checkpoint", what, self._partition, since, None, None, *self._roots(checkpoint)))
+            add_problem(
+                self._result, Problem("checkpoint", what, self._partition, since, None, None, *self._roots(checkpoint))
+            )
 
     def _check_kept(self, kept: Kept) -> None:
         whose = "the kept checkpoint" if kept.by_auditor else "the projection's checkpoint"
         if kept.checkpoint.root != self._frontier.root():
             if kept.by_auditor or not self._tree_broken:
                 what = f"the first {kept.checkpoint.size:,} entries are not those of {whose}: history was rewritten"
-                self._result._add(
-                    Problem("checkpoint", what, self._partition, None, None, None, *self._roots(kept.checkpoint))
+                add_problem(
+                    self._result,
+                    Problem("checkpoint", what, self._partition, None, None, None, *self._roots(kept.checkpoint)),
                 )
         elif not self.keyring.key("checkpoint", kept.checkpoint.size).signed(kept.note):
-            self._result._add(Problem("checkpoint", f"{whose} is not signed by the checkpoint key", self._partition))
+            add_problem(
+                self._result, Problem("checkpoint", f"{whose} is not signed by the checkpoint key", self._partition)
+            )
         elif kept.by_auditor:
             self.summary.kept_entries = kept.checkpoint.size
             self.summary.complete_up_to = from_micros(self._received_ms * 1000)
@@ -163,7 +168,7 @@ class LogCheck:
 
     def _broken(self, header: Header, at: Break) -> None:
         where = (self._partition, header.index, header.session_id, at.step_number or None)
-        self._result._add(Problem("log", at.what, *where, at.expected, at.actual))
+        add_problem(self._result, Problem("log", at.what, *where, at.expected, at.actual))
 
     def _problem(self, what: str, index: int | None = None) -> None:
-        self._result._add(Problem("log", what, self._partition, index))
+        add_problem(self._result, Problem("log", what, self._partition, index))

@@ -4,7 +4,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from stepseal.audit.findings import Problem, Verification, trusted_key
+from stepseal.audit.findings import Problem, Verification, add_problem, trusted_key
 from stepseal.audit.log_check import Kept, LogCheck
 from stepseal.audit.projection_check import check_projection
 from stepseal.core.checkpoint import Checkpoint, origin, split_checkpoints
@@ -29,15 +29,18 @@ def verify(
     """Streams: memory does not grow with the ledger, and the temporary folder takes 64 bytes an entry."""
     trusted = trusted_key(key)
     notes = [] if checkpoints is None else split_checkpoints(checkpoints)
-    result = Verification(key_from_ledger=trusted is None)
+    caveats: list[str] = []
+    result = Verification(key_from_ledger=trusted is None, _notes=caveats)
     try:
         genesis = log.keyring()
     except IntegrityError as error:
-        result._add(Problem("log", str(error), 0, 0))
+        add_problem(result, Problem("log", str(error), 0, 0))
         return result
     result.ledger, result.key = genesis.ledger, str(genesis.root)
     if trusted and trusted != genesis.root:
-        result._add(Problem("key", f"the ledger's key is {genesis.root}, not the one given: it is another ledger"))
+        add_problem(
+            result, Problem("key", f"the ledger's key is {genesis.root}, not the one given: it is another ledger")
+        )
 
     kept = _sort_kept(notes, genesis, result)
     projection, later = open_projection(), list[Problem]()
@@ -58,22 +61,22 @@ def verify(
             check.run(_lazily(log, partition), nodes, progress)
             if check.unsigned and log.signs_at_once:
                 what = f"the last {check.unsigned:,} entries are unsigned: they were added, or a checkpoint deleted"
-                result._add(Problem("log", what, partition, check.summary.entries - check.unsigned))
+                add_problem(result, Problem("log", what, partition, check.summary.entries - check.unsigned))
             if snapshot and result.problem_count == found:  # A broken log is no measure of a projection.
                 nodes.flush()
                 later += check_projection(snapshot, check.keyring, nodes, progress)
                 check.summary.projected_entries = snapshot.manifest.rows
-                if snapshot.manifest.as_of_ms is not None and _AS_OF not in result._projection_notes:
-                    result._projection_notes.append(_AS_OF)
+                if snapshot.manifest.as_of_ms is not None and _AS_OF not in caveats:
+                    caveats.append(_AS_OF)
 
     if not later and result.ok:
         try:
             if note := catalog.check(projection.folder, projection.snapshots):
-                result._projection_notes.append(note)
+                caveats.append(note)
         except ProjectionAltered as error:
             later.append(Problem("projection", str(error)))
     for problem in later:  # Last, so that they can't crowd out a fault in the log.
-        result._add(problem)
+        add_problem(result, problem)
     return result
 
 
@@ -93,5 +96,7 @@ def _sort_kept(notes: list[str], genesis: Keyring, result: Verification) -> dict
         if checkpoint.origin in partitions:
             kept[partitions[checkpoint.origin]].append(Kept(checkpoint, note, by_auditor=True))
         else:
-            result._add(Problem("checkpoint", f"the kept checkpoint is for {checkpoint.origin}, not for this ledger"))
+            add_problem(
+                result, Problem("checkpoint", f"the kept checkpoint is for {checkpoint.origin}, not for this ledger")
+            )
     return kept

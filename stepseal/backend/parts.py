@@ -2,26 +2,33 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepseal.backend.controls import Controls
 from stepseal.backend.location import is_read_only, open_parts
-from stepseal.core.control import Keyring
+from stepseal.core.arguments import Progress
+from stepseal.core.attestation import attest
+from stepseal.core.entry import parse_header
 from stepseal.core.errors import ConfigurationError, LogUnavailable, ProjectionAltered
+from stepseal.core.identity import ACCESS, access_session
+from stepseal.core.note import Signer
+from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.settings import Settings
 from stepseal.stream.sequencer import partition_of
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Publishing loads none of these.
+    from stepseal.backend.records import AdminRecord, AdminRecords
     from stepseal.projections.store.manifest import Snapshot
     from stepseal.projections.store.projection import Projection
 
 logger = logging.getLogger(__name__)
 
 NO_WORKER = "steps are waiting and no worker is sealing them; is `stepseal worker` running?"
+MAX_WAITING_RECORDS = 64  # Each read goes through them all.
 _PATIENCE_S = 10  # For other writers' steps: long enough for a rebalance.
 
 
@@ -30,19 +37,18 @@ class Backend:
         self.settings = settings
         self.location = settings.ledger or ""
         self.log, self.publisher, self.upkeep, self.keys, self.folder, self.cluster = open_parts(settings, create)
-        self.controls = Controls(self)
         self.behind: set[int] = set()  # Partitions whose last read gave up waiting for a worker.
 
-    def local_folder(self, name: str, genesis: Keyring | None = None) -> Path:
+    def local_folder(self, name: str) -> Path:
         """Where this machine keeps something of its own about the ledger."""
         if self.folder:
             return self.folder / name
         from platformdirs import user_cache_path
 
-        return user_cache_path("stepseal") / (genesis or self.log.keyring()).ledger / name
+        return user_cache_path("stepseal") / self.log.keyring().ledger / name
 
-    def projection_folder(self, genesis: Keyring | None = None) -> Path:
-        return self.settings.projection or self.local_folder("projection", genesis)
+    def projection_folder(self) -> Path:
+        return self.settings.projection or self.local_folder("projection")
 
     @cached_property
     def projection(self) -> "Projection":
@@ -50,18 +56,63 @@ class Backend:
 
         return Projection(self.log, self.projection_folder(), self.settings.grace_s)
 
+    @cached_property
+    def records(self) -> "AdminRecords":
+        from stepseal.backend.records import AdminRecords
+
+        return AdminRecords(self.log, self.projection)
+
+    def admin_records(self) -> "tuple[AdminRecord, ...]":
+        return self.records.read(self.snapshots([0])[0])
+
+    def attester(self, required: bool = False) -> Signer | None:
+        """The attestation key as of the last `records.policy()`, if this machine has it."""
+        if required or not self.records.keyring:
+            self.records.policy()
+        assert self.records.keyring
+        return (self.keys.require if required else self.keys.find)(self.records.keyring.key("attestation"))
+
+    def attested(self, steps: Sequence[Outgoing], writer: str) -> Sequence[Outgoing]:
+        if (signer := self.attester()) is None:
+            return steps
+        bodies = attest([step.body for step in steps], writer, signer, self.log.keyring().ledger)
+        return [Outgoing(step.session_id, step.step_id, body) for step, body in zip(steps, bodies, strict=True)]
+
     def snapshots(
-        self, partitions: Sequence[int] | None = None, progress: Callable[[int], None] | None = None
+        self, partitions: Sequence[int] | None = None, progress: Progress = None, skip_access_records: bool = False
     ) -> "list[Snapshot]":
-        """Catch up with every step accepted so far. All partitions by default."""
+        """Catch up with every step accepted so far. All partitions by default.
+
+        Each read of a subject's data seals a record of itself. Projecting that would cost the next read many times
+        what its answer does, so a reader whose answers can't depend on such records skips them.
+        """
         self.await_sealing(partitions)
         if self.folder and is_read_only(self.projection.folder):
             snapshots = self._as_published()
         else:
-            snapshots = self.projection.catch_up(partitions, progress)
+            wanted = range(self.log.keyring().partitions) if partitions is None else partitions
+            skipped = self.partition_of(access_session(datetime.now(UTC))) if skip_access_records else None
+            kept = [found for each in wanted if each == skipped and (found := self._lacking_only_records(each))]
+            fresh = self.projection.catch_up([each for each in wanted if not kept or each != skipped], progress)
+            snapshots = sorted(kept + fresh, key=lambda snapshot: snapshot.partition)
         for snapshot in snapshots:
             self.check_current(snapshot)
         return snapshots
+
+    def _lacking_only_records(self, partition: int) -> "Snapshot | None":
+        """The partition as it is projected now, if all that follows in the log is a few access records."""
+        snapshot = self.projection.load(partition)
+        if snapshot is None or snapshot.manifest.as_of_ms is not None:
+            return None
+        runs, waiting = self.log.read(partition, snapshot.manifest.position), 0
+        if not snapshot.manifest.is_anchor(next(runs, None)):
+            return None  # The log was cut: let the projector say so.
+        for run in runs:
+            if (waiting := waiting + len(run.entries)) > MAX_WAITING_RECORDS:
+                return None
+            if not all((parse_header(each.header).session_id or "").startswith(f"{ACCESS}:") for each in run.entries):
+                return None
+        return snapshot
 
     def _as_published(self) -> "list[Snapshot]":
         """A projection that can't be added to will do if it ends at the log's last checkpoint."""
@@ -79,9 +130,6 @@ class Backend:
         """A projection of an earlier time hides every later step, so it counts only where one was asked for."""
         if snapshot.manifest.as_of_ms is not None and self.settings.projection is None:
             raise ProjectionAltered(f"{snapshot.folder} was made to stop at an earlier time")
-
-    def snapshot_of(self, session_id: str) -> "Snapshot":
-        return self.snapshots([self.partition_of(session_id)])[0]
 
     def partition_of(self, session_id: str) -> int:
         return partition_of(session_id, self.log.keyring().partitions)

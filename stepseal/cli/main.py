@@ -11,7 +11,18 @@ import typer
 
 from stepseal import StepsealError
 from stepseal.cli import shell
-from stepseal.cli.commands import access, audit, demo, experiments, imports, investigation, log, operations, reads
+from stepseal.cli.commands import (
+    access,
+    audit,
+    demo,
+    experiments,
+    imports,
+    investigation,
+    log,
+    operations,
+    reads,
+    servers,
+)
 from stepseal.core.text import as_text
 
 app = typer.Typer(
@@ -21,7 +32,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # They would print local variables, which hold steps and keys.
 )
-for group in (demo, log, imports, reads, investigation, experiments, audit, access, operations):
+for group in (demo, log, imports, reads, investigation, experiments, audit, servers, access, operations):
     group.register(app)
 
 

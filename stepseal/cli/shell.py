@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from msgspec import Raw
@@ -19,6 +19,11 @@ from rich.text import Text
 from stepseal import InvalidInput, Ledger
 from stepseal.core.text import as_line
 from stepseal.core.values import dumps, jsonable
+from stepseal.service import contract
+from stepseal.service.contract import Service
+
+if TYPE_CHECKING:
+    from stepseal.service.local import Local
 
 LedgerOption = Annotated[
     str | None,
@@ -39,6 +44,18 @@ before_command: dict[str, str | None] = {"ledger": None}  # `stepseal --ledger X
 def open_ledger(location: str | None, *, create: bool = False, **settings: Any) -> Ledger:
     """Only commands that write may create, so a mistyped path is an error."""
     return Ledger.open(location or before_command["ledger"], create=create, **settings)
+
+
+def open_service(location: str | None, *, create: bool = False, **settings: Any) -> closing[Service]:
+    """For the commands that have no `Ledger` method."""
+    return closing(contract.open_service(location or before_command["ledger"], create, **settings))
+
+
+@contextmanager
+def open_local(location: str | None, *, create: bool = False, **settings: Any) -> Iterator["Local"]:
+    """For those that need the log itself."""
+    with open_service(location, create=create, **settings) as service:
+        yield service.run("local")
 
 
 def console(stderr: bool = False) -> Console:
@@ -96,6 +113,10 @@ def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool, columns: Iterab
     for row in rows:
         table.add_row(*(Text(cell(row[name])) for name in names))
     return console().print(table)
+
+
+def titled(rows: Iterable[Mapping[str, Any]], titles: Mapping[str, str]) -> list[dict[str, Any]]:
+    return [{title: row[name] for name, title in titles.items()} for row in rows]
 
 
 def cell(value: Any) -> str:

@@ -24,6 +24,7 @@ from stepseal.core.errors import (
 from stepseal.core.values import dumps, jsonable
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Receipt
+from stepseal.retries import retry
 from stepseal.settings import Settings
 
 _KINDS = (AccessDenied, AlreadyDecided, ConfigurationError, ConsentRequired, IntegrityError, NotFound, Unauthenticated)
@@ -31,6 +32,10 @@ _ERRORS = {kind.code: kind for kind in _KINDS}
 _BATCH_STEPS = 10_000
 _BATCH_BYTES = 15 * 2**20  # With one more step of any size, still within the server's limit.
 _GENERATED_ID = re.compile("[0-9a-f]{32}")
+
+
+class _Passing(Exception):
+    """A failure that is safe to try again."""
 
 
 class Client:
@@ -66,8 +71,8 @@ class Client:
         # Dots too, or an id such as ".." would be read as part of the path.
         url = "/v1/" + "/".join(quote(jsonable(part), safe="").replace(".", "%2E") for part in path)
         parameters = {name: jsonable(value) for name, value in query.items() if value is not None}
-        deadline, pause_s = time.monotonic() + self._timeout_s, 0.05
-        while True:
+
+        def attempt() -> httpx.Response:
             try:
                 response = self._http().request(method, url, params=parameters, content=content)
             except httpx.InvalidURL as error:
@@ -85,10 +90,12 @@ class Client:
                 if response.status_code not in (429, 502, 503, 504):
                     raise _ERRORS.get(code, LogUnavailable if response.is_server_error else InvalidInput)(why)
                 again = repeatable or response.status_code == 429
-            if not again or time.monotonic() + pause_s > deadline:
-                raise LogUnavailable(f"can't use {self._url}: {why}")
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, 2)
+            raise (_Passing if again else LogUnavailable)(f"can't use {self._url}: {why}")
+
+        try:
+            return retry(attempt, _Passing, self._timeout_s, 0.05, 2)
+        except _Passing as error:
+            raise LogUnavailable(*error.args) from None
 
     def publish(self, steps: Sequence[Outgoing], partition: int | None = None) -> list[Receipt]:
         """Durable on return. Every step has its id already, so a repeated request seals nothing twice."""
@@ -114,6 +121,9 @@ class Client:
 
     def flush(self, timeout: float | None = None) -> None:
         pass
+
+    def written(self) -> dict[int, int]:
+        return {}
 
     def close(self) -> None:
         if http := self._by_process.pop(os.getpid(), None):

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, cast
 
 from pydantic import Field
 
 from stepseal.core.attestation import attested_writer
 from stepseal.core.control import Keyring
 from stepseal.core.entry import Break, Entry, Header, check_body, check_link
-from stepseal.core.errors import InvalidInput
+from stepseal.core.errors import IntegrityError, InvalidInput
 from stepseal.core.ids import audit_id
 from stepseal.core.merkle import leaf_hash
+from stepseal.core.results.steps import StepData, TraceData
+from stepseal.core.signatures import documented
 from stepseal.core.step import Step, StepType, check_step, parse_object
 from stepseal.core.values import from_micros, jsonable, parse_time
 
@@ -23,7 +25,12 @@ _TYPES = {member.value: member for member in StepType}
 
 
 class RecordedStep(Step):
-    """A step as sealed. If its bytes were altered or withheld, only the header's fields are set."""
+    """A step as sealed. If its bytes were altered or withheld, only the header's fields are set.
+
+    Beside the fields of `Step` it has its `step_number` and `audit_id`, its `hash` and the `prev_hash` of the step
+    before it, the log's `received_at`, the writer that it is `attested_by`, whether it is `verified`, and the
+    sealed `body`.
+    """
 
     step_id: str
     created_at: datetime
@@ -37,9 +44,9 @@ class RecordedStep(Step):
     verified: bool
     body: bytes | None = Field(default=None, exclude=True, repr=False)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> StepData:
         """Plain JSON data."""
-        return {name: jsonable(value) for name, value in self if name != "body"}
+        return cast(StepData, {name: jsonable(value) for name, value in self if name != "body"})
 
 
 def recorded_step(header: Header, raw_header: bytes, body: bytes | None, keyring: Keyring) -> RecordedStep:
@@ -71,9 +78,13 @@ def recorded_step(header: Header, raw_header: bytes, body: bytes | None, keyring
     )
 
 
+@documented
 @dataclass(frozen=True)
 class Trace:
-    """A session in order. From `break_index` (a position in `steps`) on, no step is `verified`."""
+    """A session in order. From `break_index` (a position in `steps`) on, no step is `verified`.
+
+    `problem` says what broke there, with the `expected_hash` and the `actual_hash` if they tell.
+    """
 
     session_id: str
     steps: list[RecordedStep]
@@ -84,14 +95,17 @@ class Trace:
 
     @property
     def chain_valid(self) -> bool:
+        """Whether every step is as it was sealed, and none is missing."""
         return self.problem is None
 
     @property
     def agent_id(self) -> str | None:
+        """Of the first step that can be read."""
         return next((step.agent_id for step in self.steps if step.agent_id), None)
 
     @property
     def duration(self) -> timedelta:
+        """From the earliest `created_at` to the latest."""
         times = [step.created_at for step in self.steps if step.body is not None]
         return max(times) - min(times) if times else timedelta()
 
@@ -106,7 +120,7 @@ class Trace:
                 return step.content
         return None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> TraceData:
         """Plain JSON data."""
         return {
             "session_id": self.session_id,
@@ -120,6 +134,12 @@ class Trace:
             "problem": self.problem,
             "steps": [step.to_dict() for step in self.steps],
         }
+
+
+def require_valid(trace: Trace) -> Trace:
+    if not trace.chain_valid:
+        raise IntegrityError(f"session {trace.session_id!r} is broken at {trace.problem}")
+    return trace
 
 
 def broken(trace: Trace, at: Break) -> Trace:
@@ -153,7 +173,11 @@ def follow_chain(session_id: str, links: Sequence[tuple[Header, bytes, bytes | N
 
 @dataclass(frozen=True)
 class RecordedEntry:
-    """One verified entry. Store `position` with your results and pass it as `after` to go on."""
+    """One verified entry. Store `position` with your results and pass it as `after` to go on.
+
+    `index` is its place in its `partition`. `kind` is genesis, step, control, conflict or rejected; the last two
+    have a `reason`. `header` and `body` are the sealed bytes, `hash` is the header's, and `step` is the body as read.
+    """
 
     position: str
     partition: int

@@ -56,7 +56,19 @@ class Reasoning(TypedDict, total=False):
 
 
 class Step(BaseModel):
-    """One thing that an agent saw, thought, called or decided. docs/recording.md explains each field."""
+    """One thing that an agent saw, thought, called or decided.
+
+    session_id, agent_id: the task or conversation, and who is acting in it.
+    step_type, content: a `StepType` or a name of your own, and any value.
+    metadata: a mapping of your own fields. created_at: when it happened; by default, now.
+    idempotency_key or step_id: a repeat with the same one is sealed once.
+    stage, name: the part of the workflow, and the tool or model.
+    parent_id, tool_call_id: the step that this one follows from, and the call that it makes or answers.
+    input, context, output, error: what a call or a decision was given, and what came of it.
+    reasoning: text, or `considerations`, `decision` and `confidence`. metrics: tokens, latency and other numbers.
+    subject_id, purpose, classification: whose data this is, what for, and how sensitive. Consent depends on them.
+    facts: what the step asserts about the subject. provenance: the `version`, `model_id` and other origins.
+    """
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 

@@ -5,6 +5,7 @@ from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+from stepseal.core.arguments import When
 from stepseal.core.errors import InvalidInput
 from stepseal.core.values import to_datetime
 
@@ -23,9 +24,6 @@ _SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw]|(?:sec(?:ond)?|min(?:ute)
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _YEAR_LAST = re.compile(r"\d\d?[-/.]\d\d?[-/.](\d\d){1,2}\b.*")
 _HAS_HOUR = re.compile(r"\d[:t]\d|^\d{4}-?\d\d-?\d\d.\d", re.IGNORECASE)
-
-When = datetime | date | timedelta | str | float
-"""A time as a user gives it: 7d, 24h, 30m, a date, a time, or seconds since 1970. Without a zone it is local."""
 
 
 class AmbiguousDate(InvalidInput):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -97,7 +97,7 @@ class ProjectorWatch:
         if status["worker_running"] is not None:
             yield GaugeMetricFamily("stepseal_worker_running", "Whether any worker runs.", status["worker_running"])
         for key, (name, meaning) in _LEDGER_GAUGES.items():
-            yield _gauge(name, meaning, {each["partition"]: each[key] for each in status["partitions"]})
+            yield _gauge(name, meaning, {each["partition"]: cast(Any, each)[key] for each in status["partitions"]})
 
 
 def _gauge(name: str, meaning: str, by_partition: Mapping[int, float | None]) -> Metric:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import islice, zip_longest
 from typing import Any
 
-from stepseal.core.recorded import RecordedStep, Trace
+from stepseal.core.recorded import RecordedStep, Trace, require_valid
+from stepseal.core.results.experiments import Difference, Parting, SessionDiff, Side
 from stepseal.core.text import as_line
 from stepseal.core.values import dumps
 
@@ -29,12 +30,12 @@ def stable(value: Any) -> Any:
     return _ADDRESS.sub("", value) if isinstance(value, str) else value
 
 
-def differences(a: Any, b: Any) -> list[dict[str, Any]]:
+def differences(a: Any, b: Any) -> list[Difference]:
     """The first few paths at which two JSON values differ, each with both values."""
     return list(islice(_walk(stable(a), stable(b), ""), _MAX_SHOWN))
 
 
-def _walk(a: Any, b: Any, path: str) -> Iterator[dict[str, Any]]:
+def _walk(a: Any, b: Any, path: str) -> Iterator[Difference]:
     if isinstance(a, dict) and isinstance(b, dict):
         for key in a | b:
             yield from _walk(a.get(key, _missing), b.get(key, _missing), f"{path}.{key}" if path else key)
@@ -45,7 +46,7 @@ def _walk(a: Any, b: Any, path: str) -> Iterator[dict[str, Any]]:
         yield {"path": path, "a": ABSENT if a is _missing else a, "b": ABSENT if b is _missing else b}
 
 
-def describe(difference: dict[str, Any], a_label: str, b_label: str) -> str:
+def describe(difference: Difference, a_label: str, b_label: str) -> str:
     """One line. Long texts are shown from just before the place where they part."""
     a, b = difference["a"], difference["b"]
     if isinstance(a, str) and isinstance(b, str):
@@ -56,20 +57,27 @@ def describe(difference: dict[str, Any], a_label: str, b_label: str) -> str:
     return f"{as_line(difference['path'] or 'value')}: {a_label} {a}, {b_label} {b}"
 
 
-def diff_sessions(a: Trace, b: Trace) -> dict[str, Any]:
+def diff_sessions(a: Trace, b: Trace) -> SessionDiff:
     """Step by step, leaving out what no two runs share: ids, times, metrics and metadata."""
-    steps_a, steps_b = ([step for step in trace.steps if step.step_type != FORK] for trace in (a, b))
-    common, parting = 0, None
+    steps_a, steps_b = (
+        [step for step in trace.steps if step.step_type != FORK] for trace in map(require_valid, (a, b))
+    )
+    common = 0
+    parting: Parting | None = None
     for one, other in zip_longest(steps_a, steps_b):
         found = differences(_substance(one), _substance(other)) if one and other else []
         if found or not (one and other):
-            parting = {"a": one and one.to_dict(), "b": other and other.to_dict(), "differences": found}
+            parting = {
+                "a": one.to_dict() if one else None,
+                "b": other.to_dict() if other else None,
+                "differences": found,
+            }
             break
         common += 1
     return {"a": _side(a), "b": _side(b), "same": parting is None, "common_steps": common, "parting": parting}
 
 
-def _side(trace: Trace) -> dict[str, Any]:
+def _side(trace: Trace) -> Side:
     fork = next((step.metadata for step in trace.steps[:1] if step.step_type == FORK), None)
     return {"session_id": trace.session_id, "steps": len(trace.steps), "outcome": trace.outcome, "fork": fork}
 

@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NoReturn, Self
 
-from stepseal.core.errors import IntegrityError, InvalidInput, StepsealError
+from stepseal.core.errors import InvalidInput, StepsealError
 from stepseal.core.recorded import RecordedStep, Trace
-from stepseal.core.step import Step, parse_object
+from stepseal.core.results.experiments import Difference
+from stepseal.core.step import Step
 from stepseal.core.text import as_line
-from stepseal.producers.publishers.outgoing import Outgoing, prepare
+from stepseal.producers.publishers.outgoing import Outgoing, readdressed, step_fields
+from stepseal.producers.publishers.outlet import current_diversion, diverted
 from stepseal.producers.publishers.receipt import Receipt
 from stepseal.producers.recorder.calls import Answer, Playback
-from stepseal.producers.recorder.session import Session, current_diversion, diverted
+from stepseal.producers.recorder.session import Session
 from stepseal.rerun.difference import FORK, describe, differences
 from stepseal.rerun.tape import Tape, Taped
 
@@ -24,31 +26,17 @@ Publish = Callable[[Sequence[Outgoing]], list[Receipt]]
 
 
 class Divergence(StepsealError):
-    """A re-run did something that the recording did not. In `differences`, `a` is recorded and `b` is now."""
+    """A re-run did something that the recording did not. In `differences`, `a` is recorded and `b` is now.
+
+    `step_number` is the recorded step at which they part.
+    """
 
     code = "divergence"
     exit_code = 1
 
-    def __init__(self, message: str, step_number: int = 0, differences: Sequence[dict[str, Any]] = ()) -> None:
+    def __init__(self, message: str, step_number: int = 0, differences: Sequence[Difference] = ()) -> None:
         super().__init__(message)
         self.step_number, self.differences = step_number, list(differences)
-
-
-def require_valid(trace: Trace) -> Trace:
-    if not trace.chain_valid:
-        raise IntegrityError(f"session {trace.session_id!r} is broken at {trace.problem}")
-    return trace
-
-
-def step_fields(step: Outgoing) -> dict[str, Any]:
-    return {name: value for name, value in parse_object(step.body).items() if name in Step.model_fields}
-
-
-def readdressed(step: Outgoing, session_id: str) -> Outgoing:
-    fields = step_fields(step) | {"session_id": session_id}
-    if "idempotency_key" in fields:
-        fields.pop("step_id", None)
-    return prepare(fields)
 
 
 def unwritten(steps: Sequence[Outgoing]) -> list[Receipt]:
@@ -59,11 +47,8 @@ def unwritten(steps: Sequence[Outgoing]) -> list[Receipt]:
     return receipts
 
 
-class Rerun(Playback):
-    """A block, for `with` or `async with`, in which recorded calls get their recorded results.
-
-    `session` is open inside it. `steps` has what the agent logged; `unused`, the recorded calls it did not make.
-    """
+class Player(Playback):
+    """Answers calls from a recording. Users hold it as a `Rerun`."""
 
     def __init__(self, trace: Trace, log_step: Callable[..., Receipt], session_id: str | None = None) -> None:
         self.session_id = session_id or trace.session_id
@@ -100,8 +85,8 @@ class Rerun(Playback):
         block.enter_context(diverted(self))
         self.session.__enter__()
         block.callback(self.session._leave)
-        Playback._entered.append(self)
-        block.callback(Playback._entered.remove, self)
+        Playback.entered.append(self)
+        block.callback(Playback.entered.remove, self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -117,13 +102,7 @@ class Rerun(Playback):
                 "the re-run of %r left %d of its calls unused: %s", self._trace.session_id, len(unused), names
             )
 
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.__exit__(kind, error, traceback)
-
-    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+    def divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         self._keep(steps)
         return unwritten(steps)
 
@@ -133,7 +112,7 @@ class Rerun(Playback):
             step.step_type = step.step_type.lower()
         self.steps += kept
 
-    def _answer(self, kind: str, name: str, arguments: Any, asked: Any, within: RecordedStep | None) -> Answer | None:
+    def answer(self, kind: str, name: str, arguments: Any, asked: Any, within: RecordedStep | None) -> Answer | None:
         with self._lock:
             if self._divergence:
                 raise self._divergence
@@ -146,10 +125,10 @@ class Rerun(Playback):
         latest, alone = self._latest, self._is_alone()
         if taped.expected and not taped.within:
             if latest and alone and self._tape.sequential and taped.call.step_number < latest.call.step_number:
-                self._fail(taped.call, f"it was recorded before step {_title(latest.call)}, and now came after it")
+                self.fail(taped.call, f"it was recorded before step {_title(latest.call)}, and now came after it")
             self._latest = taped
         if taped.result is None:
-            self._fail(taped.call, "the recording ends before its result; fork the session to run it live")
+            self.fail(taped.call, "the recording ends before its result; fork the session to run it live")
         return Answer(taped.call, taped.result.model_copy(deep=True))  # The agent may change what it is given.
 
     def _is_alone(self) -> bool:
@@ -163,26 +142,26 @@ class Rerun(Playback):
             last = len(self._trace.steps)
             self._raise(f"after step {last}, its last: the recording has no further call, but now came {now}", last)
         if nearest.call.name != name and nearest.kind == "tool":
-            found = [{"path": "name", "a": nearest.call.name, "b": name}]
-            self._fail(nearest.call, f"in its place came {now}", found)
-        self._fail(nearest.call, "the arguments differ", differences(nearest.call.input, arguments))
+            found: list[Difference] = [{"path": "name", "a": nearest.call.name, "b": name}]
+            self.fail(nearest.call, f"in its place came {now}", found)
+        self.fail(nearest.call, "the arguments differ", differences(nearest.call.input, arguments))
 
     def _waiting(self) -> list[Taped]:
         """A call made from inside another is due only if that one really runs."""
         return [taped for taped in self._tape.calls if not taped.used and taped.within in self._ran_live]
 
-    def _fail(self, step: RecordedStep, why: str, found: Sequence[dict[str, Any]] = ()) -> NoReturn:
+    def fail(self, step: RecordedStep, why: str, found: Sequence[Difference] = ()) -> NoReturn:
         lines = "".join(f"\n  {describe(each, 'recorded', 'now')}" for each in found)
         self._raise(f"at step {_title(step)}: {why}{lines}", step.step_number, found)
 
-    def _raise(self, where: str, step_number: int, found: Sequence[dict[str, Any]] = ()) -> NoReturn:
+    def _raise(self, where: str, step_number: int, found: Sequence[Difference] = ()) -> NoReturn:
         with self._lock:
             message = f"the run diverged from session {self._trace.session_id!r} {where}"
             self._divergence = self._divergence or Divergence(message, step_number, found)
             raise self._divergence
 
 
-class Fork(Rerun):
+class Fork(Player):
     """Results up to step `at` come from the recording and later calls are live. All is logged to a new session."""
 
     def __init__(
@@ -223,7 +202,7 @@ class Fork(Rerun):
                 self.session.log_step(FORK, said, metadata=self._origin)
         return super().__enter__()
 
-    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+    def divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         """Whichever session the agent names, its steps go to the fork."""
         moved = [readdressed(step, self.session_id) for step in steps]
         with diverted(self._outer):
@@ -250,7 +229,7 @@ class Fork(Rerun):
         if self._tape.sequential and self._is_alone() and not self._changed and not taped.within:
             for due in self.unused[:1]:
                 if due.step_number < taped.call.step_number:
-                    self._fail(due, f"in its place came the call of step {_title(taped.call)}")
+                    self.fail(due, f"in its place came the call of step {_title(taped.call)}")
         self._ran_live.add(taped.call.step_id)
         return Answer(taped.call)
 

@@ -3,23 +3,23 @@
 import asyncio
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
+from stepseal.core.arguments import Policy
 from stepseal.core.errors import InvalidInput
-from stepseal.core.recorded import RecordedStep, Trace
+from stepseal.core.recorded import RecordedStep, Trace, require_valid
+from stepseal.core.results.experiments import Backtest, LeftOut, WhatIf
 from stepseal.core.text import as_line
 from stepseal.core.values import jsonable
 from stepseal.producers.publishers.outgoing import Outgoing
+from stepseal.producers.publishers.outlet import diverted
 from stepseal.producers.publishers.receipt import Receipt
-from stepseal.producers.recorder.session import diverted
 from stepseal.rerun.overrides import Overrides
 from stepseal.rerun.playback import unwritten
-
-Policy = Callable[[Any, Any], Any]
 
 _DECIDING = ("decision", "conclusion", "recommendation", "escalation")
 _NOT_THE_AGENTS = ("tool_call", "tool_start", "tool_result", "model_call", "model_result", "human_decision")
@@ -33,7 +33,7 @@ class PolicyFailed(InvalidInput):
 class _Discarded:
     """A policy may be the agent's own code, which logs its steps."""
 
-    def _divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+    def divert(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         return unwritten(steps)
 
 
@@ -42,6 +42,17 @@ def check_policy(policy: Policy) -> None:
         inspect.signature(policy).bind(None, None)
     except (TypeError, ValueError):
         raise InvalidInput("a policy is a function of two arguments: a decision's input, and its context") from None
+
+
+def what_if(trace: Trace, policy: Policy, values: Mapping[str, Any] | None) -> WhatIf:
+    check_policy(policy)
+    if (result := simulate(require_valid(trace), policy, overrides := Overrides(values or {}))) is None:
+        raise InvalidInput(
+            f"session {trace.session_id!r} has no decision to simulate: "
+            "a step needs `input` or `context`, and `reasoning.decision`"
+        )
+    overrides.require_matched()
+    return cast(WhatIf, result)
 
 
 def simulate(trace: Trace, policy: Policy, overrides: Overrides) -> dict[str, Any] | None:
@@ -99,16 +110,18 @@ def simulate(trace: Trace, policy: Policy, overrides: Overrides) -> dict[str, An
 
 
 def backtest(
-    traces: Iterable[Trace], policy: Policy, overrides: Overrides, progress: Callable[[int], None] | None
-) -> dict[str, Any]:
+    traces: Iterable[Trace], policy: Policy, values: Mapping[str, Any] | None, progress: Callable[[int], None] | None
+) -> Backtest:
     """Keeps a line for each session that would change, and only counts the others."""
+    check_policy(policy)
+    overrides = Overrides(values or {})
     counts: Counter[str] = Counter()
     flips: Counter[tuple[str, str]] = Counter()
-    changes, broken, failures = [], [], []
+    changes, broken, failures = list[Any](), list[LeftOut](), list[LeftOut]()
     for trace in traces:
         if progress:
             progress(1)
-        if not trace.chain_valid:
+        if trace.problem is not None:
             broken.append({"session_id": trace.session_id, "problem": trace.problem})
             continue
         try:
@@ -132,9 +145,13 @@ def backtest(
         overrides.require_matched()
     elif not broken:
         raise InvalidInput("no session that matches has a decision with an input or a context")
-    totals = ("sessions", "flipped", "decisions", "changed_decisions", "policy_disagrees", "without_decisions")
     return {
-        **{name: counts[name] for name in totals},
+        "sessions": counts["sessions"],
+        "flipped": counts["flipped"],
+        "decisions": counts["decisions"],
+        "changed_decisions": counts["changed_decisions"],
+        "policy_disagrees": counts["policy_disagrees"],
+        "without_decisions": counts["without_decisions"],
         "flips": [{"recorded": a, "simulated": b, "sessions": count} for (a, b), count in flips.most_common()],
         "changes": changes,
         "failures": failures,

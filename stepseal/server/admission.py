@@ -11,8 +11,9 @@ from fastapi.security import HTTPBearer
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import ClientDisconnect
 
+from stepseal.access.guard import Guard
 from stepseal.core.errors import InvalidInput, Unauthenticated
-from stepseal.ledger.actor import Actor
+from stepseal.ledger import Actor
 from stepseal.server.limits import MAX_BODY_BYTES, TooLarge
 from stepseal.server.schemas import Error
 
@@ -24,15 +25,19 @@ class _AnyText(PathConvertor):
 register_url_convertor("text", _AnyText())
 
 
-def admit(request: Request) -> Actor:
+def admit(request: Request) -> Guard:
     """Raises unless the request has a valid token, and its caller is within the rate limit."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not token:
         raise Unauthenticated("send the header `Authorization: Bearer TOKEN`; `stepseal keys create` makes a token")
     purpose = unquote(request.headers.get("stepseal-purpose", "").encode("latin-1")) or None
-    actor: Actor = request.app.state.ledger.authenticate(token, purpose=purpose)
-    request.app.state.rate_limit.take(actor.name)
-    return actor
+    return signed_in(request, token, purpose)
+
+
+def signed_in(request: Request, token: str, purpose: str | None) -> Guard:
+    guard: Guard = request.app.state.service.authenticate(token, purpose)
+    request.app.state.rate_limit.take(guard.identity.name)
+    return guard
 
 
 async def read_body(request: Request, limit_bytes: int) -> bytes:
@@ -57,7 +62,7 @@ class GuardedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            request.state.actor = await run_in_threadpool(admit, request)
+            request.state.guard = await run_in_threadpool(admit, request)
             if self.body_field is None:
                 return await handle(request)
             body = await read_body(request, MAX_BODY_BYTES)
@@ -82,11 +87,16 @@ async def _documented(
     """`admit` reads these; this puts them in the OpenAPI document."""
 
 
+async def _guard(request: Request) -> Guard:
+    guard: Guard = request.state.guard
+    return guard
+
+
 async def _actor(request: Request) -> Actor:
-    actor: Actor = request.state.actor
-    return actor
+    return Actor(request.state.guard)
 
 
+Guarded = Annotated[Guard, Depends(_guard)]
 Caller = Annotated[Actor, Depends(_actor)]
 
 

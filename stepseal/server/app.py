@@ -1,4 +1,4 @@
-"""The HTTP service: routes over one `Ledger`."""
+"""The HTTP service: routes over one ledger."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -11,7 +11,6 @@ from starlette.exceptions import HTTPException
 
 from stepseal.core.errors import ConfigurationError, StepsealError
 from stepseal.core.step import PublishedStep
-from stepseal.ledger import Ledger
 from stepseal.server.admission import GuardedRoute
 from stepseal.server.intake import Intake
 from stepseal.server.limits import REQUESTS_PER_S, RateLimit
@@ -20,25 +19,26 @@ from stepseal.server.routes import administration, reads, steps, traces
 from stepseal.server.sandbox import Sandbox, SqlLimits
 from stepseal.server.viewer import pages
 from stepseal.server.viewer.login import Logins
+from stepseal.service.local import Local
 
 
 def create_app(
-    ledger: Ledger,
+    service: Local,
     *,
     requests_per_s: float = REQUESTS_PER_S,
     sql_limits: SqlLimits | None = None,
     trace_timeout_s: float = 120,
 ) -> FastAPI:
-    """The caller closes the ledger. Raises at once if the attestation key is missing or OIDC is set up wrongly."""
-    ledger._gate.require_signer()
-    if not ledger._gate.issuer and ledger._backend.settings.oidc_audience:
+    """The caller closes the service. Raises at once if the attestation key is missing or OIDC is set up wrongly."""
+    service.backend.attester(required=True)
+    if not service.gate.issuer and service.backend.settings.oidc_audience:
         raise ConfigurationError("an OIDC audience needs an issuer too: set STEPSEAL_OIDC_ISSUER")
 
     @asynccontextmanager
     async def running(app: FastAPI) -> AsyncIterator[None]:
         with (
-            closing(Sandbox(ledger, sql_limits or SqlLimits())) as app.state.sandbox,
-            closing(Intake(ledger, trace_timeout_s)) as app.state.intake,
+            closing(Sandbox(service.backend, sql_limits or SqlLimits())) as app.state.sandbox,
+            closing(Intake(service, trace_timeout_s)) as app.state.intake,
         ):
             yield
 
@@ -53,7 +53,7 @@ def create_app(
     )
     for kind in (StepsealError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
-    app.state.ledger, app.state.rate_limit = ledger, RateLimit(requests_per_s)
+    app.state.service, app.state.rate_limit = service, RateLimit(requests_per_s)
 
     @app.head("/health", include_in_schema=False)  # As many uptime monitors ask.
     @app.get("/health", tags=["Operate"])

@@ -10,12 +10,11 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field, SkipValidation, WithJsonSchema
 
-from stepseal.client.remote import RemoteLedger
 from stepseal.core.errors import InvalidInput, StepsealError
 from stepseal.core.step import StepType
 from stepseal.core.values import jsonable
 from stepseal.ledger import Ledger
-from stepseal.ledger.actor import Actor
+from stepseal.service.contract import Service
 
 _WITHOUT_TOKEN = "mcp"
 _INSTRUCTIONS = (
@@ -38,9 +37,9 @@ _Agent = Annotated[str | None, Field(description="Only this agent's.")]
 _Since = Annotated[str | None, Field(description="Such as 24h, 7d, 2026-03-02 or 2026-03-02T14:05Z.")]
 
 
-def create_server(ledger: Ledger, agent_id: str) -> MCPServer:
+def create_server(service: Service, agent_id: str) -> MCPServer:
     """A bad token raises at once, unless it is for a server to judge."""
-    tools = _Tools(ledger, agent_id)
+    tools = _Tools(service, agent_id)
     tools.caller()
     server = MCPServer("stepseal", instructions=_INSTRUCTIONS, version=version("stepseal"), log_level="WARNING")
     server.add_tool(tools.log_reasoning_step, annotations=_APPENDS)
@@ -50,8 +49,8 @@ def create_server(ledger: Ledger, agent_id: str) -> MCPServer:
 
 
 class _Tools:
-    def __init__(self, ledger: Ledger, agent_id: str) -> None:
-        self._ledger, self._agent_id = ledger, agent_id
+    def __init__(self, service: Service, agent_id: str) -> None:
+        self._service, self._agent_id = service, agent_id
 
     def log_reasoning_step(
         self,
@@ -97,7 +96,7 @@ class _Tools:
             {key: value for key, value in step.items() if key == "content" or not (value is None or key in left_out)}
             for step in trace["steps"][offset:end]
         ]
-        return trace | {"step_count": count, "next_offset": end if end < count else None, "steps": steps}
+        return dict(trace) | {"step_count": count, "next_offset": end if end < count else None, "steps": steps}
 
     def get_session_history(self, limit: _Limit = 20, agent_id: _Agent = None, since: _Since = None) -> dict[str, Any]:
         """The most recent sessions, each with its agent, number of steps and outcome."""
@@ -118,18 +117,12 @@ class _Tools:
             rows = caller.search(query, limit=limit, semantic=semantic, agent=agent_id, session=session_id, since=since)
             return {"results": jsonable(rows)}
 
-    def caller(self) -> Ledger | Actor:
+    def caller(self) -> Ledger:
         """Asked for each call, so that a revoked token stops working."""
-        ledger = self._ledger
-        if isinstance(ledger, RemoteLedger):  # Its server checks each request.
-            return ledger
-        settings = ledger._backend.settings
-        if settings.token:
-            return ledger.authenticate(settings.token, purpose=settings.purpose)
-        return ledger.as_actor(_WITHOUT_TOKEN, purpose=settings.purpose)
+        return Ledger(self._service.run("as_configured", name=_WITHOUT_TOKEN))
 
     @contextmanager
-    def _call(self) -> Iterator[Ledger | Actor]:
+    def _call(self) -> Iterator[Ledger]:
         try:
             yield self.caller()
         except StepsealError as error:

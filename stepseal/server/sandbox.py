@@ -3,8 +3,6 @@
 DuckDB's own limits are not enough: much of its memory is not counted, and not all of its work can be interrupted.
 """
 
-from __future__ import annotations
-
 import json
 import multiprocessing
 import queue
@@ -12,26 +10,22 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
+from stepseal.access.guard import Guard
+from stepseal.backend.database import connect
 from stepseal.backend.parts import Backend
+from stepseal.backend.view import View
 from stepseal.core import errors
+from stepseal.core.arguments import Parameters
 from stepseal.core.errors import InvalidInput, LogUnavailable, StepsealError
 from stepseal.core.values import dumps, jsonable
-from stepseal.ledger import Ledger
+from stepseal.projections.sql.query import fetch, select
 from stepseal.settings import Settings
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
-    from stepseal.ledger.actor import Actor
-    from stepseal.projections.sql.query import Parameters
-    from stepseal.projections.store.manifest import Snapshot
 
 _CHILDREN = 2
 _MAX_RESULT_BYTES = 32 * 2**20
@@ -54,26 +48,24 @@ class SqlLimits(NamedTuple):
 class Sandbox:
     """Children start on first use, and are kept for the next query."""
 
-    def __init__(self, ledger: Ledger, limits: SqlLimits) -> None:
-        self._ledger, self._limits = ledger, limits
+    def __init__(self, backend: Backend, limits: SqlLimits) -> None:
+        self._backend, self._limits = backend, limits
         self._idle: queue.LifoQueue[_Child | None] = queue.LifoQueue()
         for _ in range(_CHILDREN):
             self._idle.put(None)
 
-    def query(self, actor: Actor, sql: str, parameters: Parameters = None) -> bytes:
+    def query(self, guard: Guard, sql: str, parameters: Parameters = None) -> bytes:
         """JSON with `columns`, `rows` and `truncated`. SQL sees every subject, so each query is recorded."""
-        request = actor._request(
-            "sql", "sql", sql if not parameters else f"{sql} -- {dumps(jsonable(parameters)).decode()}"
-        )
+        request = guard.admit("sql", sql if not parameters else f"{sql} -- {dumps(jsonable(parameters)).decode()}")
         try:
             child = self._idle.get(timeout=1)
         except queue.Empty:
             raise LogUnavailable(f"{_CHILDREN} queries are already running; try again") from None
         try:
             request.record()
-            self._ledger._backend.snapshots()  # Catching up is no part of the query's allowance.
+            self._backend.snapshots()  # Catching up is no part of the query's allowance.
             if child is None or not child.is_fit():
-                child = _Child(self._ledger._backend.settings, self._limits)
+                child = _Child(self._backend.settings, self._limits)
             return child.ask(sql, parameters)
         finally:
             self._idle.put(child)
@@ -140,49 +132,33 @@ def _out_of_memory(limits: SqlLimits) -> QueryLimit:
     return QueryLimit(f"the query needed more than {limits.memory_mib:,} MiB of memory; narrow it")
 
 
-class _Limited(Ledger):
-    """In the child."""
-
-    limits: SqlLimits
-
-    def answer(self, sql: str, parameters: Parameters) -> bytes:
-        from stepseal.projections.sql.query import fetch, select
-
-        with closing(self._connect(sql)) as db:
-            result = select(db, sql, parameters)
-            columns = [column[0] for column in result.description or ()]
-            rows = fetch(result, self.limits.rows + 1)
-        shown = [{name: jsonable(value) for name, value in row.items()} for row in rows[: self.limits.rows]]
-        answer = dumps(
-            {"columns": list(rows[0]) if rows else columns, "rows": shown, "truncated": rows[len(shown) :] != []}
-        )
-        if len(answer) > _MAX_RESULT_BYTES:
-            raise QueryLimit(f"the result is over {_MAX_RESULT_BYTES >> 20} MiB; select fewer rows or columns")
-        return answer
-
-    def _define(self, db: DuckDBPyConnection, snapshots: Sequence[Snapshot], sql: str) -> None:
-        # No spilling, or a query could fill the disk instead.
-        db.execute("SET temp_directory = ''; SET threads = 2")
-        db.execute("SET memory_limit = ?", [f"{self.limits.memory_mib // 2}MiB"])
-        super()._define(db, snapshots, sql)
+def _answer(view: View, limits: SqlLimits, sql: str, parameters: Parameters) -> bytes:
+    # No spilling, or a query could fill the disk instead.
+    allowance = {"temp_directory": "", "threads": 2, "memory_limit": f"{limits.memory_mib // 2}MiB"}
+    with closing(connect(view, sql, allowance)) as db:
+        result = select(db, sql, parameters)
+        columns = [column[0] for column in result.description or ()]
+        rows = fetch(result, limits.rows + 1)
+    shown = [{name: jsonable(value) for name, value in row.items()} for row in rows[: limits.rows]]
+    answer = dumps({"columns": list(rows[0]) if rows else columns, "rows": shown, "truncated": len(rows) > len(shown)})
+    if len(answer) > _MAX_RESULT_BYTES:
+        raise QueryLimit(f"the result is over {_MAX_RESULT_BYTES >> 20} MiB; select fewer rows or columns")
+    return answer
 
 
 def _serve(pipe: Connection) -> None:
-    from stepseal.projections.sql import query  # noqa: F401  Loaded before any query's clock starts.
-    from stepseal.projections.store import catalog  # noqa: F401  Loaded before any query's clock starts.
-
+    """In the child."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    settings, limits = json.loads(pipe.recv_bytes())
-    ledger = _Limited(Backend(Settings.read(**settings), create=False))
-    ledger.limits = SqlLimits(*limits)
+    settings, given = json.loads(pipe.recv_bytes())
+    view, limits = View(Backend(Settings.read(**settings), create=False)), SqlLimits(*given)
     pipe.send_bytes(b"{}")
     while True:
         sql, parameters = json.loads(pipe.recv_bytes())
-        signal.alarm(int(ledger.limits.seconds) + 5)  # Ends this process, should the parent have died.
+        signal.alarm(int(limits.seconds) + 5)  # Ends this process, should the parent have died.
         try:
-            answer = ledger.answer(sql, parameters)
+            answer = _answer(view, limits, sql, parameters)
         except StepsealError as error:
-            cause = _out_of_memory(ledger.limits) if str(error).startswith("Out of Memory") else error
+            cause = _out_of_memory(limits) if str(error).startswith("Out of Memory") else error
             answer = json.dumps([cause.code, str(cause)[:2000]]).encode()
         except Exception as error:  # Text or a value that can't pass between Python and DuckDB.
             answer = json.dumps([InvalidInput.code, f"{type(error).__name__}: {error}"[:2000]]).encode()

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field
 
-from stepseal.access.decisions import Verdict
-from stepseal.access.identity import Role
-from stepseal.access.policy import Classification, Operation, classification_named
+from stepseal.core.decisions import Verdict
+from stepseal.core.identity import Role
+from stepseal.core.policy import Classification, Operation, classification_named
 from stepseal.core.step import Id
 from stepseal.server.limits import MAX_PAGE_ROWS
 

@@ -7,8 +7,10 @@ import pytest
 
 from stepseal import AccessDenied, ConsentRequired, InvalidInput, Ledger, NotFound, verify_evidence
 from stepseal.access.gate import access_session
-from stepseal.access.policy import Grant
+from stepseal.access.rules import RULES
+from stepseal.core.policy import Grant
 from stepseal.core.values import dumps
+from stepseal.service.operations import OPERATIONS
 from tests.sites import step
 
 EVERYTHING = "ingest,query,replay"
@@ -102,9 +104,13 @@ def test_evidence_needs_a_grant_for_its_withheld_steps_too_and_is_recorded(embed
 
 
 def test_the_records_of_reads_wait_to_be_projected_and_a_new_step_does_not(ledger):
-    nurse, backend = granted(ledger), ledger._backend
+    nurse, backend = granted(ledger), ledger._service.backend
     sessions = (f"s{number}" for number in count())
-    beside = next(each for each in sessions if backend.partition_of(each) == backend.partition_of(access_session()))
+    beside = next(
+        each
+        for each in sessions
+        if backend.partition_of(each) == backend.partition_of(access_session(datetime.now(UTC)))
+    )
     nurse.log_step(**step(beside, subject_id="p"))
     nurse.sessions()
     projected = backend.projection.snapshots()
@@ -114,18 +120,18 @@ def test_the_records_of_reads_wait_to_be_projected_and_a_new_step_does_not(ledge
     nurse.log_step(**step(beside))
     assert len(nurse.replay_session(beside).steps) == 2
     assert len(ledger.access_log()) == 4
-    assert len(ledger.as_actor("root", roles="admin").replay_session(access_session()).steps) == 4
+    assert len(ledger.as_actor("root", roles="admin").replay_session(access_session(datetime.now(UTC))).steps) == 4
 
 
 def test_only_so_many_records_wait_to_be_projected(embedded, monkeypatch):
-    monkeypatch.setattr("stepseal.ledger.actor_backend.MAX_WAITING_RECORDS", 3)
+    monkeypatch.setattr("stepseal.backend.parts.MAX_WAITING_RECORDS", 3)
     nurse = granted(embedded)
     audit_id = nurse.log_step(**step(subject_id="p")).audit_id
     nurse.replay(audit_id)
-    (before,) = embedded._backend.projection.snapshots()
+    (before,) = embedded._service.backend.projection.snapshots()
     for _ in range(4):
         nurse.replay(audit_id)
-    (after,) = embedded._backend.projection.snapshots()
+    (after,) = embedded._service.backend.projection.snapshots()
     assert after.manifest.rows == before.manifest.rows + 4
 
 
@@ -179,14 +185,22 @@ def test_state_follows_arrival_not_timestamps_and_keeps_nulls(embedded):
     assert embedded.current_state("p")["facts"] == {"a.b": {"x": [2]}, "gone": None}
 
 
-def test_an_actor_has_no_method_that_goes_round_its_rules(embedded):
-    public = {name for name in dir(embedded.as_actor("nurse")) if not name.startswith("_")}
-    assert public == {
-        *("name", "roles", "purpose", "log_step", "log_steps", "alog_step", "alog_steps", "session"),
-        *("flush", "aflush", "wait", "replay", "replay_session", "evidence", "report", "export", "key", "checkpoint"),
-        *("sessions", "search", "flags", "analyze", "current_state"),
-        *("approvals", "decide", "decision", "wait_for_decision", "await_for_decision"),
-    }
+def test_an_operation_with_no_rule_is_refused_even_to_an_admin_and_recorded(embedded):
+    admin = embedded.as_actor("root", roles="admin")
+    unruled = sorted({name for names in OPERATIONS.values() for name in names} - RULES.keys())
+    assert {"query", "verify", "entries", "rebuild", "rotate_key"} <= set(unruled)
+    for name in unruled:
+        with pytest.raises(AccessDenied, match="no role permits it"):
+            admin._service.run(name)
+    assert sorted(row["action"] for row in embedded.access_log()) == unruled
+    for attempt in (
+        admin.tables.list,
+        admin.branches.list,
+        lambda: admin.as_actor("x"),
+        lambda: admin.query("from steps"),
+    ):
+        with pytest.raises(AccessDenied, match="no role permits it"):
+            attempt()
 
 
 @pytest.mark.parametrize("name", ["approver:ann", "Approver:ann", "stepseal:access", "", " ann", "a\nb", None])

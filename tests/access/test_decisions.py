@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stepseal import AccessDenied, AlreadyDecided, InvalidInput, verify_evidence
-from stepseal.access.decisions import decision_step, human_decisions
+from stepseal.core.decisions import decision_step, human_decisions
 from stepseal.producers.publishers.outgoing import Outgoing, prepare
 from tests.sites import step
 
@@ -83,7 +83,7 @@ def test_of_approvers_who_decide_at_once_on_separate_servers_one_wins(site, monk
         all_have_checked.wait()
         return prepare(fields)
 
-    monkeypatch.setattr("stepseal.ledger.actor.prepare", prepare_together)
+    monkeypatch.setattr("stepseal.service.operations.approvals.prepare", prepare_together)
     with ThreadPoolExecutor(3) as pool:
         errors = [each.exception() for each in [pool.submit(each.decide, asked, "approve") for each in approvers]]
     assert sorted(type(error).__name__ for error in errors) == ["AlreadyDecided", "AlreadyDecided", "NoneType"]
@@ -117,15 +117,15 @@ def test_a_copied_decision_decides_nothing_else(embedded):
     moved = real.body
     for old, new in ((real.step_id, "other"), (first.step_id, second.step_id), (first.hash, second.hash)):
         moved = moved.replace(old.encode(), new.encode())
-    copies = embedded._publish([Outgoing("s", real.step_id, real.body), Outgoing("s", "other", moved)])
+    copies = embedded._service.publish([Outgoing("s", real.step_id, real.body), Outgoing("s", "other", moved)])
     assert embedded.wait(copies) == ["duplicate", "sealed"]
     assert (embedded.decision(second.audit_id), unattributed(embedded)) == (None, [4])
 
 
 def test_an_attested_decision_that_is_not_bound_to_its_step_has_a_problem(embedded):
-    decided, gate = embedded.replay(ask(embedded)), embedded._gate
+    decided, backend = embedded.replay(ask(embedded)), embedded._service.backend
     wrong = decision_step(decided.model_copy(update={"hash": "0" * 64}), "ann", "approve", None, None)
-    embedded._publish(gate.attested([prepare(wrong)], "approver:ann", gate.require_signer()))
+    embedded._service.publish(backend.attested([prepare(wrong)], "approver:ann"))
     (found,) = human_decisions(embedded.replay_session("s").steps)
     assert (found["attributed"], found["problem"]) == (False, "it is not bound to the hash of an earlier step")
     assert embedded.decision(decided.audit_id) is None

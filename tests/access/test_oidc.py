@@ -136,7 +136,7 @@ def test_known_keys_outlast_a_short_outage_but_not_a_long_one(issuer, trusting, 
 def test_a_known_key_does_not_wait_for_another_requests_fetch(issuer, trusting, monkeypatch):
     trusting.authenticate(issuer.token())
     monkeypatch.setattr(oidc, "_KEYS_FRESH_S", 0)
-    with ThreadPoolExecutor() as pool, trusting._gate.issuer._fetching:
+    with ThreadPoolExecutor() as pool, trusting._service.gate.issuer._fetching:
         assert pool.submit(trusting.authenticate, issuer.token()).result(60).name == "ann"
 
 

@@ -30,6 +30,6 @@ def honest(request, tmp_path_factory):
             kept=kept,
             earlier=earlier,
             older_copy=older_copy,
-            partition=ledger._backend.partition_of("loan"),
-            signer=ledger._backend.keys.require(ledger._backend.log.keyring().key("checkpoint")),
+            partition=ledger._service.backend.partition_of("loan"),
+            signer=ledger._service.backend.keys.require(ledger._service.backend.log.keyring().key("checkpoint")),
         )

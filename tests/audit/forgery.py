@@ -20,7 +20,7 @@ from tests.sites import Site
 
 def read_out(site):
     """For each partition, its entries and checkpoint notes in order."""
-    log = site.open()._backend.log
+    log = site.open()._service.backend.log
     return [
         [item for run in log.read(partition) for item in (*run.entries, run.note) if item]
         for partition in range(log.keyring().partitions)
@@ -66,7 +66,7 @@ def put_back(original, partitions, folder):
         return site
     servers, name = original.log.cluster.servers, f"t{uuid.uuid4().hex[:12]}"
     site = Site(f"kafka://{servers}/{name}", folder, projection=folder / "projection", keys=folder / "keys")
-    site.log = site.open()._backend.log
+    site.log = site.open()._service.backend.log
     topics = [NewTopic(f"{name}.{kind}", len(partitions), 1) for kind in ("steps", "entries")]
     for future in site.log.admin.create_topics(topics).values():
         future.result()

@@ -103,7 +103,7 @@ def test_evidence_verifies_after_keys_are_rotated(ledger, check):
 
 
 def test_a_withheld_step_with_no_salt_is_said_to_be_guessable(embedded):
-    embedded._backend.log.append([(b"s", json.dumps(step()).encode())])
+    embedded._service.backend.log.append([(b"s", json.dumps(step()).encode())])
     embedded.log_step(**step())
     notes = verify_evidence(embedded.evidence("s", withhold=[1, 2]), embedded.key()).notes
     assert notes[-1].startswith("These withheld steps have no salt") and notes[-1].endswith(": 1.")

@@ -23,7 +23,7 @@ def ledger(honest, tmp_path):
 
 @pytest.fixture
 def file(ledger):
-    (only,) = ledger._backend.snapshot_of("loan").files
+    (only,) = ledger._service.view().snapshot_of("loan").files
     return only
 
 
@@ -125,7 +125,7 @@ def test_an_edited_view_that_poses_as_another_versions_gets_a_note_and_is_replac
         db.execute("CREATE OR REPLACE VIEW sessions AS SELECT 1 WHERE false")
     catalog.with_suffix(".stamp").write_text("another version")
     assert "has other views" in embedded.verify().notes[-1]
-    assert not embedded.verify()._projection_notes
+    assert not embedded.verify()._notes
     with duckdb.connect(catalog, read_only=True) as db:
         assert db.execute("SELECT session_id FROM sessions").fetchall() == [("s",)]
 

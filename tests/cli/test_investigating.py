@@ -35,14 +35,14 @@ def test_agents_text_can_not_drive_the_terminal(cli, embedded, command):
     reasoning = {"decision": HOSTILE, "considerations": [HOSTILE], "confidence": HOSTILE}
     call = step("needle", HOSTILE, "tool_call", HOSTILE, name=HOSTILE, stage=HOSTILE, reasoning=reasoning)
     embedded.log_steps([call, step("needle", HOSTILE, "session_end")])
-    result = cli(*command.split(), at=embedded._backend.folder)
+    result = cli(*command.split(), at=embedded._service.backend.folder)
     assert result.code == 0 and "[bold]x[/bold]" in result.out
     assert not set(result.out) & set("\x1b\x07\x9b\u202e")
 
 
 def test_listings_print_json_and_take_filters(cli, embedded):
     embedded.log_steps([step(name, "hm", "reasoning", name) for name in "abc"])
-    at = embedded._backend.folder
+    at = embedded._service.backend.folder
     for command in ("sessions", "flags", "search hm", "tail --no-follow"):
         rows = cli(*command.split(), "--json", "--agent", "a", "--agent", "b", "--since", "1h", at=at).json()
         assert {row["session_id"] for row in rows} == {"a", "b"}
@@ -56,7 +56,7 @@ def test_listings_print_json_and_take_filters(cli, embedded):
 def test_replay_goes_on_when_flags_can_not_be_had(cli, embedded, monkeypatch):
     embedded.log_step(**step(content="still shown"))
     monkeypatch.setenv("STEPSEAL_FLAGS", '{"loop": 1}')
-    result = cli("replay", "s", "-v", at=embedded._backend.folder)
+    result = cli("replay", "s", "-v", at=embedded._service.backend.folder)
     assert result.code == 0 and "still shown" in result.out and "flags were not checked" in result.out
     assert "bad setting" in result.err
 

@@ -69,7 +69,7 @@ def test_any_session_id_survives_the_path(admin, session_id):
 
 
 def test_more_steps_than_one_request_holds_are_split_and_paged_back(admin, monkeypatch):
-    for name in ("server.writing.MAX_BATCH_STEPS", "ledger.client._BATCH_STEPS", "ledger.remote._PAGE_STEPS"):
+    for name in ("server.routes.steps.MAX_BATCH_STEPS", "client.connection._BATCH_STEPS", "client.remote._PAGE_STEPS"):
         monkeypatch.setattr(f"stepseal.{name}", 4)
     monkeypatch.setattr("stepseal.client.remote._PAGE_ROWS", 4)
     admin.log_steps(step("long", number, "escalation") for number in range(9))
@@ -106,7 +106,7 @@ def test_an_admin_manages_keys_and_consent_remotely(server, admin):
         assert [row["event"] for row in admin.access_log(subject_id="p/1")] == ["refused", "read", "refused"]
         admin.revoke_api_key("clinic")
     assert [key["name"] for key in admin.api_keys() if key["revoked_at"]] == ["clinic"]
-    assert server.ledger._backend.controls.read()[-1].data["by"] == "admin"
+    assert server.ledger._service.backend.admin_records()[-1].data["by"] == "admin"
 
 
 def test_errors_arrive_as_their_own_kinds(admin):
@@ -119,7 +119,7 @@ def test_errors_arrive_as_their_own_kinds(admin):
 
 
 def test_a_fault_in_the_server_is_logged_there_and_not_told_to_the_caller(server, admin, monkeypatch, caplog):
-    monkeypatch.setattr(server.ledger, "checkpoint", lambda: {}["private"])
+    monkeypatch.setattr("stepseal.service.operations.proofs.checkpoint", lambda *_, **__: {}["private"])
     with pytest.raises(LogUnavailable, match=r"^the server failed unexpectedly; its log says why$"):
         admin.checkpoint()
     assert admin.api_keys()

@@ -38,7 +38,7 @@ def _die_while_merging(stage, lines):
             if lines < 0:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    first, opened = lines, Ledger.open()._backend.projection
+    first, opened = lines, Ledger.open()._service.backend.projection
     with before_each_line([compaction, manifest, projection, projector, segments], count_down):
         opened._projectors[0].compact(opened._publish_catalog)
 

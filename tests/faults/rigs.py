@@ -34,7 +34,7 @@ class Rig:
     def __init__(self, site, random):
         self.site, self.random = site, random
         self.ledger = site.open()
-        self.log = self.ledger._backend.log
+        self.log = self.ledger._service.backend.log
         self.history = History()
         self.writers = []
         self.running = []  # Any of these that ends by itself fails the run.
@@ -150,7 +150,7 @@ class EmbeddedRig(Rig):
         assert len(set(self.ledger.query(_PREFIX)[0].values())) == 1
 
     def fault_read_during_compaction(self):
-        projection = self.ledger._backend.projection
+        projection = self.ledger._service.backend.projection
         projection.catch_up()
         before = self._fragment()
         with ThreadPoolExecutor(1) as pool:
@@ -163,7 +163,7 @@ class EmbeddedRig(Rig):
         assert not set(before) <= set(projection.snapshots()[0].manifest.segments), "nothing was merged"
 
     def _fragment(self):
-        projection = self.ledger._backend.projection
+        projection = self.ledger._service.backend.projection
         if not (projection.folder / "catalog.duckdb").exists():
             projection.catch_up()
 
@@ -214,7 +214,7 @@ class KafkaRig(Rig):
             lambda: all(self.log.sealed_offset(partition) >= end for partition, end in enumerate(ends)),
             "the accepted steps to be sealed",
         )
-        projection = self.ledger._backend.projection
+        projection = self.ledger._service.backend.projection
         self.until(
             lambda: (
                 sum(each.manifest.next_offset >= ends[each.partition] for each in projection.snapshots()) == len(ends)

@@ -13,7 +13,7 @@ from tests.faults.history import History, Violation, check, numbered
 
 
 def judge(ledger, acknowledged, **history):
-    backend = ledger._backend
+    backend = ledger._service.backend
     return check(backend.log, History(Counter({("p", "s"): acknowledged}), **history), backend.projection_folder())
 
 
@@ -22,7 +22,7 @@ def write(ledger, numbers):
 
 
 def rewrite(ledger, sql):
-    with closing(sqlite3.connect(ledger._backend.folder / "ledger.db")) as db:
+    with closing(sqlite3.connect(ledger._service.backend.folder / "ledger.db")) as db:
         db.executescript(f"DROP TRIGGER entries_refuse_update; {sql}")
 
 
@@ -61,7 +61,7 @@ def test_an_altered_entry_fails(embedded, column, old, new, verdict):
 @pytest.mark.parametrize(("size", "verdict"), [(3, "forked"), (2, "history was rewritten"), (9, "cut or rolled back")])
 def test_a_checkpoint_of_another_history_fails(embedded, size, verdict):
     write(embedded, [0, 1])
-    backend, honest = embedded._backend, embedded.checkpoint()
+    backend, honest = embedded._service.backend, embedded.checkpoint()
     signer = backend.keys.require(backend.log.keyring().key("checkpoint"))
     other = signer.sign(Checkpoint(Checkpoint.parse(honest).origin, size, bytes(32)).text)
     with pytest.raises(Violation, match=verdict):
@@ -70,7 +70,7 @@ def test_a_checkpoint_of_another_history_fails(embedded, size, verdict):
 
 def test_a_projection_unlike_a_rebuild_fails(embedded):
     write(embedded, [0, 1])
-    (file,) = embedded._backend.snapshots()[0].files
+    (file,) = embedded._service.backend.snapshots()[0].files
     rows = pq.read_table(file)
     at = rows.schema.get_field_index("agent_id")
     pq.write_table(rows.set_column(at, "agent_id", pa.array(["other"] * len(rows))), file)

@@ -186,7 +186,9 @@ def _settings_of(ledger):
     """No public name shows a setting's value, so look for the object that has them all, wherever it is kept."""
     queue = [ledger]
     for thing in queue:
-        held = getattr(thing, "__dict__", {})
+        held = getattr(thing, "__dict__", None) or {
+            name: getattr(thing, name) for name in getattr(thing, "__slots__", ())
+        }
         if held.keys() >= SETTINGS.keys():
             return held
         ours = [each for each in held.values() if type(each).__module__.startswith("stepseal")]

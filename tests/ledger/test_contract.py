@@ -12,6 +12,7 @@ import duckdb
 import pytest
 
 from stepseal import ConfigurationError, InvalidInput, NotFound, Step, StepType
+from stepseal.backend import controls
 from tests.sites import step
 
 EVERY_FIELD = {
@@ -178,11 +179,11 @@ def test_old_checkpoints_verify_after_every_key_is_rotated(ledger):
 
 def test_writers_of_admin_records_take_turns(site):
     def append(number):
-        return site.open()._backend.controls.append("note", {"n": number}).sequence
+        return controls.append(site.open()._service.backend, "note", {"n": number}).sequence
 
     with ThreadPoolExecutor(3) as pool:
         assert sorted(pool.map(append, range(3))) == [1, 2, 3]
-    assert sorted(record.data["n"] for record in site.open()._backend.controls.read()) == [0, 1, 2]
+    assert sorted(record.data["n"] for record in site.open()._service.backend.admin_records()) == [0, 1, 2]
 
 
 def test_an_agent_that_only_publishes_loads_neither_duckdb_nor_faust(site):

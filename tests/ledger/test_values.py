@@ -156,7 +156,7 @@ def test_anything_put_straight_on_the_topic_is_rejected_with_a_reason_and_blocks
         assert producer.flush(60) == 0
         reasons.append("wrong partition")
     else:
-        ledger._backend.log.append(given)
+        ledger._service.backend.log.append(given)
 
     rows = ledger.query("SELECT reason FROM rejected ORDER BY reason LIKE 'wrong partition%', entry_index")
     assert [row["reason"] for reason, row in zip(reasons, rows, strict=True) if reason not in row["reason"]] == []

@@ -158,5 +158,5 @@ def test_the_command_sends_findings_and_rules(embedded, hook, cli, monkeypatch):
     monkeypatch.setenv("STEPSEAL_WEBHOOK_SECRET", KEY.decode())
     embedded.log_step(**shallow("s"))
     options = ["--webhook", hook.url, "--once", "--settle", 0, "--rule", "any=select 1 where 1=1"]
-    assert cli("watch", *options, at=embedded._backend.folder).code == 0
+    assert cli("watch", *options, at=embedded._service.backend.folder).code == 0
     assert [alert["kind"] for alert in hook.alerts] == ["finding", "rule"]

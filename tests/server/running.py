@@ -38,7 +38,7 @@ class Server:
 @contextmanager
 def running(ledger, **options):
     """`options` are those of `create_app`."""
-    app = create_app(ledger, **options)
+    app = create_app(ledger._service, **options)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -14,7 +14,7 @@ from tests.sites import step
 
 def client_of(ledger):
     """Calls a tool through the SDK's client. Gives its result, or its error's text."""
-    server = create_server(ledger, "assistant")
+    server = create_server(ledger._service, "assistant")
 
     async def call(tool, arguments):
         async with Client(server) as client:

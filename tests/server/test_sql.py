@@ -38,7 +38,7 @@ def test_rows_past_the_limit_are_cut_and_the_answer_says_so(server):
 
 
 def test_a_query_changes_nothing_and_reads_no_other_file(server, tmp_path):
-    folder = server.ledger._backend.folder
+    folder = server.ledger._service.backend.folder
     for sql in (
         f"from read_text('{folder}/keys/*')",
         f"from read_blob('{folder}/projection/../ledger.db')",

@@ -73,7 +73,7 @@ def test_one_bad_step_refuses_its_whole_batch(server, bad, status, message):
     response = post(server, content=b"[%b},%b]" % (HEAD, bad))
     assert response.status_code == status
     assert message in response.json()["message"]
-    assert server.ledger._backend.log.session_length("refused") == 0
+    assert server.ledger._service.backend.log.session_length("refused") == 0
 
 
 def test_millions_of_tiny_items_are_refused_without_being_held_in_memory(server):
@@ -132,10 +132,10 @@ def test_listings_and_sessions_are_paged(server):
 def test_publishing_projects_nothing_and_a_revocation_from_elsewhere_still_holds_at_once(tmp_path):
     with Ledger.open(tmp_path) as ledger, running(ledger) as server:
         post(server, json=step())
-        before = ledger._backend.projection.snapshots()
+        before = ledger._service.backend.projection.snapshots()
         assert post(server, json=step(content='"kind":"control"')).is_success
         assert post(server, json=step()).is_success
-        assert ledger._backend.projection.snapshots() == before
+        assert ledger._service.backend.projection.snapshots() == before
         with Ledger.open(tmp_path, projection=tmp_path / "other") as other:
             other.revoke_api_key("writer")
         assert post(server, json=step()).status_code == 401

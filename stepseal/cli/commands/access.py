@@ -1,5 +1,6 @@
 """Commands for who may use the ledger: keys, grants, classification and approvals."""
 
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -7,7 +8,6 @@ import typer
 
 from stepseal import InvalidInput
 from stepseal.cli import shell
-from stepseal.cli.commands.servers import serve
 from stepseal.core.step import parse_object
 from stepseal.core.text import as_line
 from stepseal.core.times import typed_time
@@ -25,7 +25,7 @@ _GRANT_COLUMNS = ("grant_id", "subject_id", "grantee", "operations", "purpose", 
 
 
 def register(app: typer.Typer) -> None:
-    for command in (serve, reclassify, access_log):
+    for command in (reclassify, access_log):
         app.command(rich_help_panel=shell.ACCESS)(command)
     app.command(rich_help_panel=shell.READ)(state)
     for name, group in (("keys", keys), ("grants", grants), ("approvals", approvals)):
@@ -120,7 +120,7 @@ def list_approvals(
 ) -> None:
     """Show recommendations and escalations."""
     with shell.open_ledger(ledger) as opened:
-        rows = opened.approvals(status=status, limit=limit)
+        rows: Sequence[Mapping[str, Any]] = opened.approvals(status=status, limit=limit)
     decided = () if status == "pending" else ("decision", "approver")
     if as_json or not rows:
         return shell.print_rows(rows, as_json)
@@ -201,7 +201,7 @@ def _decide(ledger: str | None, audit_id: str, decision: str, reason: str | None
     shell.say(f"Recorded as step {made['step_number']}: {decision}, by {as_line(made['approver'])}.")
 
 
-def _print(rows: list[dict[str, Any]], as_json: bool, *columns: str) -> None:
+def _print(rows: Sequence[Mapping[str, Any]], as_json: bool, *columns: str) -> None:
     if not as_json:
         rows = [{name: ", ".join(each) if isinstance(each, list) else each for name, each in r.items()} for r in rows]
     shell.print_rows(rows, as_json, columns or None)

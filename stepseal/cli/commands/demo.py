@@ -35,15 +35,15 @@ def demo(
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         folders = {} if ledger else {name: scratch / name for name in ("keys", "projection")}
-        with shell.open_ledger(ledger or str(scratch / "ledger"), create=True, **folders) as opened:
-            caught = _tour(opened, scratch)
+        with shell.open_local(ledger or str(scratch / "ledger"), create=True, **folders) as service:
+            caught = _tour(Ledger(service), service.backend.folder, scratch)
     if not caught:
         raise IntegrityError("the demo's checks did not come out as they should")
     if not ledger:
         shell.say("\nTo keep these sessions and explore them: stepseal demo --ledger ./ledger", "dim")
 
 
-def _tour(ledger: Ledger, scratch: Path) -> bool:
+def _tour(ledger: Ledger, folder: Path | None, scratch: Path) -> bool:
     from stepseal import verify_evidence
 
     _heading("Record three loan applications")
@@ -65,17 +65,19 @@ def _tour(ledger: Ledger, scratch: Path) -> bool:
 
     evidence = ledger.evidence(session_id)
     _heading("In a copy, raise the credit score of 648 to 748")
-    if folder := ledger._backend.folder:
+    if folder:
         with _altered_copy(folder, scratch / "copy") as copy:
             print_verification(altered := copy.verify(key=key, checkpoint=ledger.checkpoint()))
         edit_caught = not altered.ok
     else:  # Kafka has no way to edit a record, so the copy is the session's evidence file.
-        edited = [entry | {"body": entry["body"].replace("Score 648", "Score 748")} for entry in evidence["entries"]]
-        print_evidence_check(check := verify_evidence(evidence | {"entries": edited}, key))
+        edited = [
+            entry | {"body": (entry["body"] or "").replace("Score 648", "Score 748")} for entry in evidence["entries"]
+        ]
+        print_evidence_check(check := verify_evidence(dict(evidence) | {"entries": edited}, key))
         edit_caught = not check.ok
 
     _heading("In a copy of the session's evidence, cut off the approval")
-    print_evidence_check(cut := verify_evidence(evidence | {"entries": evidence["entries"][:-2]}, key))
+    print_evidence_check(cut := verify_evidence(dict(evidence) | {"entries": evidence["entries"][:-2]}, key))
     return honest.ok and edit_caught and not cut.ok
 
 

@@ -37,24 +37,23 @@ def diff(
     if as_json:
         shell.print_json(result)
         return
-    for side in "ab":
-        session = result[side]
+    for side, session in (("A", result["a"]), ("B", result["b"])):
         outcome = "none recorded" if session["outcome"] is None else as_line(session["outcome"])
         fork = session["fork"] or {}
         origin = f", forked from {as_line(fork.get('parent_session_id'))}" if fork else ""
         name = as_line(session["session_id"], 256)
-        shell.say(f"{side.upper()}  {name}: {session['steps']:,} steps, outcome {outcome}{origin}", "bold")
-    if result["same"]:
+        shell.say(f"{side}  {name}: {session['steps']:,} steps, outcome {outcome}{origin}", "bold")
+    if (parting := result["parting"]) is None:
         shell.say("\nThey are the same in every step.", "green")
         return
     shell.say(f"\nSteps in common: {result['common_steps']:,}. They part at:")
-    for side in "ab":
+    for side, step in (("A", parting["a"]), ("B", parting["b"])):
         said = "has ended"
-        if step := result["parting"][side]:
+        if step:
             parts = (step["step_type"], step["name"], step["content"])
             said = f"step {step['step_number']}  " + "  ".join(as_line(part) for part in parts if part is not None)
-        shell.say(f"{side.upper()}  {said}", "yellow")
-    for difference in result["parting"]["differences"]:
+        shell.say(f"{side}  {said}", "yellow")
+    for difference in parting["differences"]:
         shell.say(f"   {describe(difference, 'A', 'B')}")
 
 

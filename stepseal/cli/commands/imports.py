@@ -1,17 +1,16 @@
-"""`stepseal import` and `stepseal mcp`."""
+"""`stepseal import`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stepseal import ConfigurationError, InvalidInput
+from stepseal import InvalidInput
 from stepseal.cli import shell
 from stepseal.core.text import as_line
 
@@ -30,7 +29,6 @@ _OUTCOMES = {
 
 def register(app: typer.Typer) -> None:
     app.command("import", rich_help_panel=shell.RECORD)(import_files)
-    app.command(rich_help_panel=shell.RECORD)(mcp)
 
 
 def import_files(
@@ -134,19 +132,3 @@ def _count(number: int, noun: str) -> str:
 def _as_data(report: ImportReport, timezone: str) -> dict[str, Any]:
     problems = [problem._asdict() for problem in report.problems]
     return {"file": report.file} | asdict(report) | {"timezone": timezone, "problems": problems}
-
-
-def mcp(
-    agent: Annotated[str, typer.Option(help="The agent's id, for steps that name none.")] = "mcp",
-    ledger: shell.LedgerOption = None,
-) -> None:
-    """Serve the ledger to an MCP client, over standard input and output.
-
-    The client has the roles and grants of STEPSEAL_TOKEN. With no token, it may write and read as the actor "mcp".
-    """
-    if not find_spec("mcp"):
-        raise ConfigurationError("the MCP server needs an extra: pip install 'stepseal[mcp]'")
-    from stepseal.server.mcp_tools import create_server
-
-    with shell.open_ledger(ledger, create=True) as opened:
-        create_server(opened, agent).run()

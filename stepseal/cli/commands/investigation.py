@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -166,7 +167,7 @@ def _to_fetch(limit: int | None, as_json: bool) -> int | None:
     return limit if as_json else (_TABLE_ROWS if limit is None else limit) + 1
 
 
-def _print_page(rows: list[dict[str, Any]], limit: int | None, offset: int, columns: dict[str, str]) -> int:
+def _print_page(rows: Sequence[Mapping[str, Any]], limit: int | None, offset: int, columns: dict[str, str]) -> int:
     shown = rows[: _TABLE_ROWS if limit is None else limit]
     shell.print_rows([{title: row[name] for title, name in columns.items()} for row in shown], as_json=False)
     if len(shown) < len(rows):

@@ -28,7 +28,8 @@ def log(
 ) -> None:
     """Record one step, and print its audit id once it is durable."""
     given = {"metadata": _object("--metadata", metadata), "stage": stage, "idempotency_key": idempotency_key}
-    step = (_object("--fields", fields) or {}) | {name: value for name, value in given.items() if value is not None}
+    step: dict[str, Any] = _object("--fields", fields) or {}
+    step |= {name: value for name, value in given.items() if value is not None}
     step |= {"session_id": session, "agent_id": agent, "step_type": step_type}
     step["content"] = shell.read_file(Path("-")) if content == "-" else content
     with shell.open_ledger(ledger, create=True) as opened:

@@ -1,17 +1,23 @@
-"""`stepseal serve`."""
+"""`stepseal serve` and `stepseal mcp`."""
 
 import gc
 import signal
 import socket
 from contextlib import suppress
+from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stepseal import ConfigurationError
+from stepseal import ConfigurationError, Ledger
 from stepseal.cli import shell
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel=shell.RECORD)(mcp)
+    app.command(rich_help_panel=shell.ACCESS)(serve)
 
 
 def serve(
@@ -37,9 +43,9 @@ def serve(
     if tls_key and not tls_cert:
         raise ConfigurationError("--tls-key needs --tls-cert")
 
-    with shell.open_ledger(ledger, create=True) as opened:
+    with shell.open_local(ledger, create=True) as service:
         limits = SqlLimits(sql_seconds, sql_memory_mib, sql_rows)
-        app = create_app(opened, requests_per_s=rate, sql_limits=limits, trace_timeout_s=trace_timeout)
+        app = create_app(service, requests_per_s=rate, sql_limits=limits, trace_timeout_s=trace_timeout)
         # No access log: paths hold ids of sessions and subjects.
         config = uvicorn.Config(
             app,
@@ -59,13 +65,29 @@ def serve(
             shell.say(f"Serving on http{'s' if tls_cert else ''}://{shown}:{listener.getsockname()[1]}", stderr=True)
             if not tls_cert and not ip_address(listener.getsockname()[0]).is_loopback:
                 shell.say("Tokens will travel unencrypted: use --tls-cert or a TLS proxy.", "yellow", stderr=True)
-            if not opened.api_keys() and not opened._gate.issuer:
+            if not Ledger(service).api_keys() and not service.gate.issuer:
                 shell.say("Nobody can use it yet. Run: stepseal keys create NAME --role admin", "yellow", stderr=True)
             # Uvicorn raises the signal again once it has stopped, and the ledger must still be closed.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             # A batch is thousands of short-lived objects, and would set off collections that walk every module.
             gc.freeze()
             uvicorn.Server(config).run([listener])
+
+
+def mcp(
+    agent: Annotated[str, typer.Option(help="The agent's id, for steps that name none.")] = "mcp",
+    ledger: shell.LedgerOption = None,
+) -> None:
+    """Serve the ledger to an MCP client, over standard input and output.
+
+    The client has the roles and grants of STEPSEAL_TOKEN. With no token, it may write and read as the actor "mcp".
+    """
+    if not find_spec("mcp"):
+        raise ConfigurationError("the MCP server needs an extra: pip install 'stepseal[mcp]'")
+    from stepseal.server.mcp_tools import create_server
+
+    with shell.open_service(ledger, create=True) as service:
+        create_server(service, agent).run()
 
 
 def _listen(host: str, port: int) -> socket.socket:

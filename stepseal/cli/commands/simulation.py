@@ -3,7 +3,7 @@
 import pkgutil
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ def simulate(
 ) -> int:
     """Returns the exit code."""
     overrides = _overrides(pairs)
+    result: Mapping[str, Any]
     with shell.progress("Sessions") as advance, redirect_stdout(sys.stderr):  # A policy may print.
         function = _load(policy)
         if session_id is None:
@@ -61,7 +62,7 @@ def _load(policy: str) -> Callable[[Any, Any], Any]:
     return function
 
 
-def _print_simulation(result: dict[str, Any]) -> None:
+def _print_simulation(result: Mapping[str, Any]) -> None:
     rows = [
         {
             "step": step["step_number"],
@@ -96,7 +97,7 @@ def _said(answer: dict[str, Any]) -> str:
     return as_line(" ".join([as_line(answer["decision"]), *details]))
 
 
-def _print_backtest(result: dict[str, Any]) -> None:
+def _print_backtest(result: Mapping[str, Any]) -> None:
     shell.say(f"{result['flipped']:,} of {result['sessions']:,} sessions would flip.", "bold")
     shell.say(f"{result['changed_decisions']:,} of {result['decisions']:,} decisions would change.")
     if result["flips"]:

@@ -1,11 +1,7 @@
 """Commands that follow the ledger until they are stopped: tail and watch."""
 
 import os
-import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -14,6 +10,7 @@ from stepseal import InvalidInput
 from stepseal.cli import shell
 from stepseal.cli.filters import Filters
 from stepseal.core.text import step_line
+from stepseal.daemons.process import until_interrupted
 
 _TIME_CHARS = 10
 
@@ -26,10 +23,11 @@ def tail(
     as_json: Annotated[bool, typer.Option("--json", help="A JSON object a line; with --no-follow, one array.")] = False,
 ) -> None:
     """Show steps as they arrive: time (UTC), session, stage, type, detail."""
-    with shell.open_ledger(ledger) as opened, _until_interrupted() as stop:
+    with shell.open_service(ledger) as service, until_interrupted() as stop:
         if not follow:
             stop.set()
-        steps, width = opened._tail(stop, last, **filters), max(shell.console().width - _TIME_CHARS, 70)
+        steps = service.run("tail", stop=stop, last=last, filters=filters)
+        width = max(shell.console().width - _TIME_CHARS, 70)
         if as_json and not follow:
             shell.print_json(list(steps))
             return
@@ -61,7 +59,7 @@ def watch(
         if not name.replace("-", "_").isidentifier() or not sql or name in rules:
             raise InvalidInput(f"--rule {each!r:.60}: write NAME=SELECT …, with another one-word name for each rule")
         rules[name] = sql
-    with shell.open_ledger(ledger) as opened, _until_interrupted() as stop:
+    with shell.open_ledger(ledger) as opened, until_interrupted() as stop:
         opened.watch(
             webhook,
             os.environ.get("STEPSEAL_WEBHOOK_SECRET", ""),
@@ -73,24 +71,3 @@ def watch(
             progress=lambda count: shell.say(f"Alerts sent: {count:,}"),
             **filters,
         )
-
-
-@contextmanager
-def _until_interrupted() -> Iterator[threading.Event]:
-    """The first signal asks for a clean stop. A second has its usual effect."""
-    stop, before = threading.Event(), {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def interrupted(*_: object) -> None:
-        restore()
-        stop.set()
-
-    for number in before:
-        signal.signal(number, interrupted)
-    try:
-        yield stop
-    finally:
-        restore()

@@ -34,7 +34,7 @@ _BRIEF_CHARS = 300
 def print_replay(ledger: Ledger, trace: Trace, verbose: bool, as_json: bool) -> None:
     findings = _findings(ledger, trace)
     if as_json:
-        print_json(trace.to_dict() | {"flags": findings})
+        print_json(dict(trace.to_dict()) | {"flags": findings})
         return
     print_header(trace)
     at_step = defaultdict(list)
@@ -56,7 +56,7 @@ def print_advice(findings: Sequence[Mapping[str, Any]]) -> None:
         say(f"  Remedy: {as_line(finding['remedy'], 1000)}")
 
 
-def _findings(ledger: Ledger, trace: Trace) -> list[dict[str, Any]] | None:
+def _findings(ledger: Ledger, trace: Trace) -> Sequence[Mapping[str, Any]] | None:
     """None if they can't be had. A replay matters most when something is broken, so it goes on."""
     try:
         return ledger.flags(session=trace.session_id, verify=not trace.chain_valid)

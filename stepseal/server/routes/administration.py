@@ -1,5 +1,6 @@
 """Routes for approvals, and for an admin's keys, grants and access log."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import Query, Response
@@ -35,46 +36,46 @@ def decide(actor: Caller, audit_id: str, new: schemas.NewDecision) -> Response:
 
 @admin.get("/keys", response_model=schemas.Page)
 def list_keys(actor: Caller, asked: Annotated[schemas.Paging, Query()]) -> Response:
-    return _sliced(asked, actor._administering("api_keys").api_keys())
+    return _sliced(asked, actor.api_keys())
 
 
 @admin.post("/keys", response_model=schemas.Token)
 def create_key(actor: Caller, new: schemas.NewKey) -> Response:
-    return respond({"token": actor._administering("create_api_key", new.name).create_api_key(new.name, new.roles)})
+    return respond({"token": actor.create_api_key(new.name, new.roles)})
 
 
 @admin.delete("/keys/{key:text}", status_code=204)
 def revoke_key(actor: Caller, key: str) -> None:
     """One key by its id, or all the keys of a name."""
-    actor._administering("revoke_api_key", key).revoke_api_key(key)
+    actor.revoke_api_key(key)
 
 
 @admin.get("/grants", response_model=schemas.Page)
 def list_grants(actor: Caller, asked: Annotated[schemas.GrantListing, Query()]) -> Response:
-    return _sliced(asked, actor._administering("grants").grants(subject_id=asked.subject_id, grantee=asked.grantee))
+    return _sliced(asked, actor.grants(subject_id=asked.subject_id, grantee=asked.grantee))
 
 
 @admin.post("/grants", response_model=dict[str, Any])
 def create_grant(actor: Caller, new: schemas.NewGrant) -> Response:
-    return respond(actor._administering("grant", new.subject_id).grant(**dict(new)))
+    return respond(actor.grant(**dict(new)))
 
 
 @admin.delete("/grants/{grant_id:text}", response_model=dict[str, Any])
 def revoke_grant(actor: Caller, grant_id: str) -> Response:
-    return respond(actor._administering("revoke_grant", grant_id).revoke_grant(grant_id))
+    return respond(actor.revoke_grant(grant_id))
 
 
 @admin.put("/audit/{audit_id}/classification", status_code=204)
 def reclassify(actor: Caller, audit_id: str, new: schemas.Reclassification) -> None:
     """Changes who may read the step, and nothing else."""
-    actor._administering("reclassify", audit_id).reclassify(audit_id, new.classification, reason=new.reason)
+    actor.reclassify(audit_id, new.classification, reason=new.reason)
 
 
 @admin.get("/access-log", response_model=schemas.Page)
 def access_log(actor: Caller, asked: Annotated[schemas.AccessListing, Query()]) -> Response:
     """Reads of subjects' data, and refusals, newest first."""
-    return page(asked, actor._administering("access_log").access_log, subject_id=asked.subject_id)
+    return page(asked, actor.access_log, subject_id=asked.subject_id)
 
 
-def _sliced(paging: schemas.Paging, rows: list[dict[str, Any]]) -> Response:
+def _sliced(paging: schemas.Paging, rows: Sequence[object]) -> Response:
     return page(paging, lambda limit, offset: rows[offset : offset + limit])

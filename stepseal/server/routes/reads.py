@@ -1,11 +1,9 @@
 """Routes that replay, list, search, prove and query."""
 
 import dataclasses
-import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO, Annotated, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Annotated, Any, BinaryIO, cast
 
 from fastapi import Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -14,7 +12,7 @@ from stepseal.core.checkpoint import split_checkpoints
 from stepseal.core.errors import ConfigurationError, InvalidInput
 from stepseal.core.recorded import RecordedStep
 from stepseal.server import schemas
-from stepseal.server.admission import Caller, guarded_router
+from stepseal.server.admission import Caller, Guarded, guarded_router
 from stepseal.server.limits import MAX_PAGE_STEPS
 from stepseal.server.responses import HEADERS, respond
 
@@ -24,7 +22,7 @@ _Raw = Annotated[bool, Query(description="Add each step's sealed bytes, as `body
 _EXPORTS = {"jsonl": "application/x-ndjson", "csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
 
 
-def page(paging: schemas.Paging, listing: Callable[..., list[dict[str, Any]]], *given: Any, **options: Any) -> Response:
+def page(paging: schemas.Paging, listing: Callable[..., Sequence[object]], *given: Any, **options: Any) -> Response:
     rows = listing(*given, limit=paging.limit + 1, offset=paging.offset, **options)
     next_offset = paging.offset + paging.limit if len(rows) > paging.limit else None
     return respond({"items": rows[: paging.limit], "next_offset": next_offset})
@@ -46,7 +44,7 @@ def replay_session(
 ) -> Response:
     """A page of the session's steps. The whole chain is verified each time."""
     trace = actor.replay_session(session_id)
-    summary = dataclasses.replace(trace, steps=[]).to_dict()
+    summary = dict(dataclasses.replace(trace, steps=[]).to_dict())
     summary |= {"agent_id": trace.agent_id, "outcome": trace.outcome, "duration_s": trace.duration.total_seconds()}
     steps = [_step(step, raw) for step in trace.steps[offset : offset + limit]]
     next_offset = offset + limit if offset + limit < len(trace.steps) else None
@@ -108,27 +106,28 @@ def checkpoints(actor: Caller) -> Response:
 @router.get("/export", response_class=Response, responses={200: {"content": {each: {} for each in _EXPORTS.values()}}})
 def export(actor: Caller, asked: Annotated[schemas.Export, Query()]) -> Response:
     """The steps that the caller may `replay`."""
-    folder, name = tempfile.mkdtemp(prefix="stepseal-"), f"steps.{asked.format}"
+    file, name = tempfile.TemporaryFile(), f"steps.{asked.format}"  # noqa: SIM115
     try:  # Whole before the first byte is sent, so that a failure has a status.
-        actor.export(Path(folder, name), format=asked.format, **asked.filters())
-        file = Path(folder, name).open("rb")  # noqa: SIM115
-    finally:
-        shutil.rmtree(folder)
+        actor.export(cast(BinaryIO, file), format=asked.format, **asked.filters())
+    except BaseException:
+        file.close()
+        raise
     headers = HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
     return StreamingResponse(_chunks(file), headers=headers, media_type=_EXPORTS[asked.format])
 
 
 @router.post("/sql", response_model=schemas.Result)
-def sql(request: Request, actor: Caller, query: schemas.Query) -> Response:
+def sql(request: Request, guard: Guarded, query: schemas.Query) -> Response:
     """One SELECT over the views, limited in time, memory and rows. It sees every subject."""
-    return respond(request.app.state.sandbox.query(actor, query.sql, query.parameters))
+    return respond(request.app.state.sandbox.query(guard, query.sql, query.parameters))
 
 
 def _step(step: RecordedStep, raw: bool) -> dict[str, Any]:
-    return step.to_dict() | ({"body": step.body and step.body.decode()} if raw else {})
+    return dict(step.to_dict()) | ({"body": step.body and step.body.decode()} if raw else {})
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:
     with file:
+        file.seek(0)
         while chunk := file.read(2**20):
             yield chunk

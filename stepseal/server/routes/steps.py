@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from fastapi import Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from stepseal.access.guard import Guard
 from stepseal.core.errors import InvalidInput
-from stepseal.ledger.actor import Actor
 from stepseal.producers.publishers.received import receive, split_list
-from stepseal.server.admission import Caller, guarded_router, read_body
+from stepseal.server.admission import Guarded, guarded_router, read_body
 from stepseal.server.limits import MAX_BATCH_BYTES, MAX_BATCH_STEPS, TooLarge
 from stepseal.server.responses import respond
 from stepseal.server.schemas import Receipt
@@ -27,20 +27,20 @@ _STEPS = {"oneOf": [_STEP, {"type": "array", "items": _STEP, "maxItems": MAX_BAT
 )
 async def publish_steps(
     request: Request,
-    actor: Caller,
+    guard: Guarded,
     wait: Annotated[bool, Query(description="On Kafka, also wait a few seconds to learn each outcome.")] = False,
 ) -> Response:
     """One step or a list. Success means durable. If any step is invalid or lacks consent, none is written."""
-    await run_in_threadpool(actor._request, "write", "ingest")
+    await run_in_threadpool(guard.admit, "ingest")
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise InvalidInput("send steps uncompressed, with no Content-Encoding")
     body = await read_body(request, MAX_BATCH_BYTES)
-    return await run_in_threadpool(_publish, actor, body.removeprefix(BOM_UTF8).strip(b" \t\r\n"), wait)
+    return await run_in_threadpool(_publish, guard, body.removeprefix(BOM_UTF8).strip(b" \t\r\n"), wait)
 
 
-def _publish(actor: Actor, body: bytes, wait: bool) -> Response:
+def _publish(guard: Guard, body: bytes, wait: bool) -> Response:
     if not body.startswith(b"["):
-        return respond(actor._accept([receive(body)], wait)[0])
+        return respond(guard.accept([receive(body)], wait)[0])
     if len(raw := split_list(body, MAX_BATCH_STEPS + 1)) > MAX_BATCH_STEPS:
         raise TooLarge(f"a request may hold at most {MAX_BATCH_STEPS:,} steps")
     steps: list[Any] = []
@@ -48,4 +48,4 @@ def _publish(actor: Actor, body: bytes, wait: bool) -> Response:
         steps.extend(receive(bytes(each)) for each in raw)
     except InvalidInput as error:
         raise InvalidInput(f"step {len(steps) + 1}: {error}") from None
-    return respond(actor._accept(steps, wait))
+    return respond(guard.accept(steps, wait))

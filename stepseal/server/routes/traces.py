@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from stepseal.access.guard import Guard
 from stepseal.core.errors import StepsealError
-from stepseal.ledger.actor import Actor
 from stepseal.producers.otlp import wire
-from stepseal.server.admission import Caller, GuardedRoute, guarded_router, read_body
+from stepseal.server.admission import Guarded, GuardedRoute, guarded_router, read_body
 from stepseal.server.responses import STATUS, error_headers
 
 
@@ -43,14 +43,14 @@ _ANSWER = {"description": "As the OTLP specification says.", "content": _CONTENT
     responses={200: _ANSWER, "4XX": _ANSWER, "5XX": _ANSWER},
     openapi_extra={"requestBody": {"required": True, "content": _CONTENT}},
 )
-async def export_traces(request: Request, actor: Caller) -> Response:
+async def export_traces(request: Request, guard: Guarded) -> Response:
     """Success means that the spans are on the server's disk. They become steps when their trace is whole."""
-    await run_in_threadpool(actor._request, "write", "ingest")
-    return await run_in_threadpool(_receive, request, actor, await read_body(request, wire.MAX_BODY_BYTES))
+    await run_in_threadpool(guard.admit, "ingest")
+    return await run_in_threadpool(_receive, request, guard, await read_body(request, wire.MAX_BODY_BYTES))
 
 
-def _receive(request: Request, actor: Actor, body: bytes) -> Response:
+def _receive(request: Request, guard: Guard, body: bytes) -> Response:
     content_type = request.headers.get("content-type")
     spans, rejected = wire.decode_request(body, content_type, request.headers.get("content-encoding"))
-    reply = wire.success(rejected + request.app.state.intake.add(actor, spans), content_type)
+    reply = wire.success(rejected + request.app.state.intake.add(guard, spans), content_type)
     return Response(reply.body, reply.status, reply.headers)

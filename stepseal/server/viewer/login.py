@@ -16,8 +16,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from stepseal.core.errors import AccessDenied, InvalidInput, StepsealError, Unauthenticated
-from stepseal.ledger.actor import Actor
-from stepseal.server.admission import read_body
+from stepseal.server.admission import read_body, signed_in
 from stepseal.server.limits import MAX_BODY_BYTES
 from stepseal.server.viewer.render import link, redirect, render
 
@@ -112,9 +111,8 @@ class SignedInRoute(OpenRoute):
         state = request.app.state
         if not (login := state.logins.find(request.state.cookie)):
             raise Unauthenticated("sign in")
-        request.state.actor = await run_in_threadpool(state.ledger.authenticate, login.token, purpose=login.purpose)
         request.state.login = login
-        state.rate_limit.take(request.state.actor.name)
+        request.state.guard = await run_in_threadpool(signed_in, request, login.token, login.purpose)
 
 
 def _cookie_name(request: Request) -> str:
@@ -154,13 +152,12 @@ def login_page(request: Request, ended: bool = False) -> Response:
 def sign_in(request: Request, form: Form, back: Annotated[str, Query(alias="next")] = "/") -> Response:
     token, logins = form.get("token", "").strip(), request.app.state.logins
     try:
-        actor: Actor = request.app.state.ledger.authenticate(token, purpose=_purpose(form))
-        request.app.state.rate_limit.take(actor.name)
-        actor._request("read", "sign_in")
+        guard = signed_in(request, token, _purpose(form))
+        guard.admit("sign_in")
     except StepsealError as error:
         return render(request, "login.html", error=error, ended=False, purpose=form.get("purpose"))
     logins.end(request.state.cookie)
-    request.state.cookie = logins.start(actor.name, token, actor.purpose)
+    request.state.cookie = logins.start(guard.identity.name, token, guard.purpose)
     return _go_back(back)
 
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import jiter
 from fastapi import APIRouter, Query, Request, Response
 
-from stepseal.access.decisions import DECIDABLE, human_decisions
 from stepseal.audit.report import report_html
+from stepseal.core.decisions import DECIDABLE, human_decisions
 from stepseal.core.errors import ConsentRequired, InvalidInput, NotFound, StepsealError
 from stepseal.core.step import Step
 from stepseal.core.text import as_text
@@ -29,7 +29,6 @@ _ASSETS = {"viewer.css": "text/css", "icon.svg": "image/svg+xml"}
 
 _Id = Annotated[str, Query(alias="id")]
 _Number = Annotated[int, Query(ge=1, le=10**9)]
-_Rows = list[dict[str, Any]]
 
 pages = APIRouter(route_class=login.SignedInRoute, include_in_schema=False)
 assets = APIRouter(include_in_schema=False)
@@ -61,7 +60,7 @@ def sessions(request: Request, actor: Caller, sort: str = "recent", page: _Numbe
 @pages.get("/session")
 def session(request: Request, actor: Caller, session_id: _Id, page: _Number = 1, step: int | None = None) -> Response:
     trace = actor.replay_session(session_id)
-    if actor._may_query(trace.steps):
+    if request.state.guard.may_query(trace.steps):
         findings, flags_error = _attempt(actor.flags, session=session_id, verify=not trace.chain_valid)
     else:  # Trying would record a refusal of something that the reader never asked for.
         findings, flags_error = None, ConsentRequired("they need a grant to query this session's subjects")
@@ -187,7 +186,7 @@ def _attempt(call: Callable[..., Any], *given: Any, **options: Any) -> tuple[Any
         return None, error
 
 
-def _listed(page: int, listing: Callable[..., _Rows], *given: Any, **options: Any) -> dict[str, Any]:
+def _listed(page: int, listing: Callable[..., object], *given: Any, **options: Any) -> dict[str, Any]:
     rows, error = _attempt(listing, *given, limit=PAGE_ROWS + 1, offset=(page - 1) * PAGE_ROWS, **options)
     return {"rows": rows and rows[:PAGE_ROWS], "more": len(rows or ()) > PAGE_ROWS, "page": page, "error": error}
 

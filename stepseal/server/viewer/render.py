@@ -77,7 +77,7 @@ def render(request: Request, template: str, *, error: StepsealError | None = Non
     page = _templates.get_template(template).render(
         values,
         error=error,
-        actor=getattr(request.state, "actor", None),
+        actor=getattr(request.state, "guard", None),
         csrf=request.state.csrf,
         path=request.url.path,
         query=query,

@@ -57,7 +57,7 @@ def test_parent_and_children_each_deliver_their_own_steps_at_exit_with_no_flush(
     process = start(
         """
         log("parent", 100)
-        ledger._backend.log.ends()  # A reading client crosses the fork too.
+        ledger._service.backend.log.ends()  # A reading client crosses the fork too.
         for count in (0, 50):
             if not (child := os.fork()):
                 log("forked", count)

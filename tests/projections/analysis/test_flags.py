@@ -126,7 +126,7 @@ def test_a_session_has_exactly_its_findings(cases, name):
 
 def test_a_stock_client_sees_the_same_findings_and_can_set_a_threshold(cases):
     ledger, findings = cases
-    with duckdb.connect(ledger._backend.projection_folder() / "catalog.duckdb", read_only=True) as db:
+    with duckdb.connect(ledger._service.backend.projection_folder() / "catalog.duckdb", read_only=True) as db:
         rows = db.sql("select session_id, step_number, flag from flags").fetchall()
         assert sorted(rows) == sorted((row["session_id"], row["step_number"], row["flag"]) for row in findings)
         db.execute("set variable loop_steps = 3")
@@ -216,7 +216,7 @@ def test_an_altered_step_is_flagged(embedded, projected_first):
     embedded.log_steps([step(content=text) for text in ("one", "two", "three")] + [step("other")])
     if projected_first:
         assert embedded.flags() == []
-    with closing(sqlite3.connect(embedded._backend.folder / "ledger.db")) as db, db:
+    with closing(sqlite3.connect(embedded._service.backend.folder / "ledger.db")) as db, db:
         for (name,) in db.execute("select name from sqlite_master where type = 'trigger'").fetchall():
             db.execute(f"drop trigger {name}")
         db.execute("update entries set body = cast(replace(cast(body as text), '\"two\"', '\"2\"') as blob)")

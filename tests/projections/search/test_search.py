@@ -16,7 +16,7 @@ def found(ledger, text, **options):
 
 
 def index_files(ledger):
-    return sorted(ledger._backend.projection_folder().glob("p*/words/*.parquet"))
+    return sorted(ledger._service.backend.projection_folder().glob("p*/words/*.parquet"))
 
 
 def test_words_phrases_and_ids_are_found_in_content_and_reasoning(ledger):
@@ -46,7 +46,7 @@ def test_scores_are_bm25_however_the_index_was_built_up(embedded, monkeypatch):
         embedded.log_steps([step(str(len(texts) + n), " ".join(words)) for n, words in enumerate(new)])
         texts += new
         assert len(embedded.search("h", limit=None)) == sum("h" in words for words in texts)
-    assert len(embedded._backend.snapshots()[0].files) < 10
+    assert len(embedded._service.backend.snapshots()[0].files) < 10
 
     def weight(word, words):
         holders, times = sum(word in each for each in texts), words.count(word)
@@ -92,18 +92,11 @@ def test_an_index_from_another_ledger_state_puts_no_words_in_a_mouth_and_rebuild
 
 
 def test_hidden_steps_change_neither_results_nor_scores(embedded):
-    class Narrowed(Ledger):
-        _scope = "one session"
-
-        def _define(self, db, snapshots, sql):
-            db.execute(
-                "ALTER VIEW entries RENAME TO every; CREATE VIEW entries AS FROM every WHERE session_id = 'open'"
-            )
-
+    actor = embedded.as_actor("reader")
     embedded.log_steps([step("open", "debt"), step("open", "other")])
-    before = Narrowed(embedded._backend).search("debt")
-    embedded.log_steps([step("secret", "debt debt")] * 5)
-    assert Narrowed(embedded._backend).search("debt") == before != []
+    before = actor.search("debt")
+    embedded.log_steps([step("secret", "debt debt", subject_id="p")] * 5)
+    assert actor.search("debt") == before != []
 
 
 def test_a_result_is_the_row_of_the_view_and_the_record_of_reads_is_not_searched(embedded):
@@ -128,7 +121,7 @@ def test_a_ledger_restored_to_an_older_copy_is_indexed_afresh(tmp_path):
         assert found(ledger, "second") == ["lost"]
     with Ledger.open(backup, projection=projection) as ledger:
         ledger.log_step(**step("after", "third"))
-        ledger._backend.projection.rebuild()  # As if `rebuild` was killed before it reached the index.
+        ledger._service.backend.projection.rebuild()  # As if `rebuild` was killed before it reached the index.
         assert (found(ledger, "second"), found(ledger, "third")) == ([], ["after"])
 
 
@@ -137,7 +130,7 @@ def test_an_earlier_projection_finds_only_what_was_known_then(embedded, tmp_path
     time.sleep(0.01)
     embedded.log_step(**step("late", "word"))
     embedded.rebuild(into=tmp_path / "then", as_of=then)
-    with Ledger.open(embedded._backend.folder, projection=tmp_path / "then") as earlier:
+    with Ledger.open(embedded._service.backend.folder, projection=tmp_path / "then") as earlier:
         assert found(earlier, "word") == ["early"]
 
 
@@ -145,7 +138,7 @@ def test_the_background_indexer_leaves_a_search_nothing_to_do(embedded):
     embedded.log_step(**step(content="word"))
     embedded.query("select 1")
     stop, indexed = threading.Event(), []
-    thread = threading.Thread(target=embedded._index_until, args=[stop])
+    thread = threading.Thread(target=embedded._service.run, args=["index"], kwargs={"stop": stop})
     thread.start()
     while thread.is_alive() and not index_files(embedded):
         time.sleep(0.02)

@@ -23,7 +23,7 @@ def conclusions(embedded):
 
 
 def reopened(ledger, **semantic):
-    return Ledger.open(ledger._backend.folder, semantic=semantic)
+    return Ledger.open(ledger._service.backend.folder, semantic=semantic)
 
 
 def test_meaning_finds_what_words_do_not_in_search_and_in_sql(conclusions):

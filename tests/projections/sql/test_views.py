@@ -90,7 +90,7 @@ for line in sys.stdin:
             ledger.log_step(**step())
             ledger.replay_session("s")
         assert (ask("count"), ask("reconnect")) == ("1 1", "10 10")
-    assert len(ledger._backend.snapshot_of("s").files) < 8
+    assert len(ledger._service.view().snapshot_of("s").files) < 8
 
 
 def test_a_moved_projection_opens_in_stock_duckdb(embedded, tmp_path):

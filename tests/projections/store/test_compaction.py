@@ -42,7 +42,7 @@ def test_a_merge_in_pieces_keeps_every_row_even_of_a_file_that_is_out_of_order(e
     monkeypatch.setattr(segments, "_MERGE_ROWS", 4)
     for _ in range(2):
         embedded.log_steps(step(f"s{number % 7}") for number in range(20))
-        snapshot = embedded._backend.snapshot_of("s0")
+        snapshot = embedded._service.view().snapshot_of("s0")
     folder, inputs = snapshot.folder, list(snapshot.manifest.segments)
     rows = pa.concat_tables(table for each in inputs for table in segments.groups(folder, each))
     if not in_order:

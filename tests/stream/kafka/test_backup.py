@@ -45,7 +45,7 @@ def test_after_someone_else_wrote_to_the_ledger_topic_a_restore_loses_nothing(ka
     kept = ledger.checkpoint()
     if not while_sealing:
         kafka_site.stop_sealing()
-    intruder, partition = Producer(log.cluster.config({}, {})), ledger._backend.partition_of("s")
+    intruder, partition = Producer(log.cluster.config({}, {})), ledger._service.backend.partition_of("s")
     intruder.produce(log.cluster.entries_topic, b"not an entry", partition=partition)
     assert intruder.flush(60) == 0
     ledger.log_step(**step(content="b"))
@@ -91,7 +91,7 @@ def test_a_bad_backup_or_a_topic_in_use_is_refused_and_nothing_is_written(kafka_
 
 def test_an_embedded_ledger_is_restored_from_sqlites_backup_and_its_keys(embedded, tmp_path):
     embedded.log_step(**step(content="a"))
-    kept, folder, restored = embedded.checkpoint(), embedded._backend.folder, tmp_path / "restored"
+    kept, folder, restored = embedded.checkpoint(), embedded._service.backend.folder, tmp_path / "restored"
     shutil.copytree(folder / "keys", restored / "keys")
     with closing(sqlite3.connect(folder / "ledger.db")) as db, closing(sqlite3.connect(restored / "ledger.db")) as copy:
         db.backup(copy)  # What `.backup` calls.

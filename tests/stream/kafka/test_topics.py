@@ -98,7 +98,7 @@ def test_a_re_created_steps_topic_is_refused_until_the_loss_is_recorded(kafka_si
 
 
 def expire(site, offset):
-    asked = TopicPartition(site.log.cluster.steps_topic, site.open()._backend.partition_of("s"), offset)
+    asked = TopicPartition(site.log.cluster.steps_topic, site.open()._service.backend.partition_of("s"), offset)
     for future in site.log.admin.delete_records([asked]).values():
         future.result()
 

@@ -49,7 +49,7 @@ def test_a_stuck_thread_is_replaced_and_adds_nothing_when_it_wakes(broker, tmp_p
 
     with Site.on_kafka(broker, tmp_path, 1) as site:
         ledger = site.open()
-        worker = Worker(site.log.cluster, ledger._backend.keys, site.settings["state"])
+        worker = Worker(site.log.cluster, ledger._service.backend.keys, site.settings["state"])
         site.callback(worker._stop_threads, {0})
         site.callback(released.set)
         monkeypatch.setattr(transport, call, block_once)

@@ -87,15 +87,15 @@ def test_status_of_an_embedded_ledger_counts_what_is_not_projected_yet(embedded,
     embedded.query("select 1")
     embedded.log_steps(step(content=content, idempotency_key="l") for content in "abc")
 
-    status = cli("status", "--json", at=embedded._backend.folder).json()
+    status = cli("status", "--json", at=embedded._service.backend.folder).json()
     assert (status["worker_running"], status["problems"]) == (None, [])
     names = "entries", "rejected", "unprojected_entries", "steps_per_s"
     assert [column(status, name) for name in names] == [6, 3, 3, 0.08]
-    assert "needs no worker" in cli("status", at=embedded._backend.folder).out
+    assert "needs no worker" in cli("status", at=embedded._service.backend.folder).out
 
 
 def test_projecting_a_partition_that_does_not_exist_is_refused(embedded, cli):
-    result = cli("project", "--once", "--partition", 1, at=embedded._backend.folder)
+    result = cli("project", "--once", "--partition", 1, at=embedded._service.backend.folder)
     assert result.code == 2
     assert "partitions are 0 to 0" in result.err
 

@@ -1,0 +1,76 @@
+"""A ledger as one caller may use it. Every call of an actor, the server and MCP passes through `admit`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from stepseal.access.gate import Gate
+from stepseal.access.request import Request
+from stepseal.access.rules import RULES
+from stepseal.backend.view import View
+from stepseal.core.errors import AccessDenied, LogUnavailable
+from stepseal.core.identity import Identity
+from stepseal.core.policy import Labels
+from stepseal.core.step import parse_object
+from stepseal.producers.publishers.outgoing import Outgoing
+from stepseal.producers.publishers.receipt import Publisher, Receipt
+
+_SEALING_S = 5
+
+
+@dataclass(frozen=True)
+class Guard:
+    gate: Gate
+    whole: Callable[[], View]  # Raises once the ledger is closed.
+    operation: Callable[[str], Callable[..., Any]]
+    identity: Identity
+    purpose: str | None
+
+    def admit(self, name: str, target: Any = None) -> Request:
+        """Refuses, and records that, unless the caller has the role in the operation's rule."""
+        whole = self.whole()
+        view = View(whole.backend, whole.echo, whole.opened_on, self.identity.name, self.purpose)
+        request = Request(self.gate, view, self.identity, self.purpose, name, None if target is None else str(target))
+        if (rule := RULES.get(name)) is None:
+            request.refuse(AccessDenied(f"`{name}` is for the ledger's operator, and no role permits it"))
+        if not (rule.instead and self.identity.may(rule.instead)):
+            request.require(rule.permission)
+        return request
+
+    def run(self, name: str, /, **arguments: Any) -> Any:
+        rule = RULES.get(name)
+        request = self.admit(name, rule and {**arguments.get("filters", {}), **arguments}.get(rule.target))
+        assert rule and rule.consent
+        return rule.consent(request, arguments, lambda view: self.operation(name)(view, **arguments))
+
+    @property
+    def publisher(self) -> Publisher:
+        return self.whole().backend.publisher
+
+    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+        # We encoded these ourselves, so the key has no other spelling.
+        labelled = [(step, parse_object(step.body) if b'"subject_id"' in step.body else {}) for step in steps]
+        return self.admit("ingest").write(labelled)
+
+    def accept(self, steps: Sequence[tuple[Outgoing, dict[str, Any]]], wait: bool) -> list[dict[str, Any]]:
+        """Write steps that came as JSON, durably, and say what is known of each."""
+        receipts = self.admit("ingest").write(steps)
+        self.publisher.flush()
+        if wait:
+            with suppress(LogUnavailable):  # They are durable, whether or not a worker is running.
+                self.publisher.settle(receipts, _SEALING_S)
+        return [
+            {"audit_id": each.audit_id, "outcome": each.outcome or "accepted", "reason": each.reason}
+            for each in receipts
+        ]
+
+    def may_query(self, steps: Iterable[Any]) -> bool:
+        """Asks without trying, so there is no refusal to record."""
+        return all(map(self.admit("flags").scope("query").covers, map(Labels.of, steps)))
+
+    def refresh(self) -> None:
+        """The projection is the operator's to keep."""
+
+    def close(self) -> None:
+        """The ledger that the actor came from stays open."""

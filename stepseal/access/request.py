@@ -1,0 +1,134 @@
+"""One call by one caller: its grants, and the record of what it read or was refused."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stepseal.access.gate import Gate
+from stepseal.backend.database import filtered
+from stepseal.backend.scope import Scope
+from stepseal.backend.view import View
+from stepseal.core.errors import AccessDenied, ConsentRequired, InvalidInput
+from stepseal.core.identity import RESERVED, ROLES, Identity, Permission
+from stepseal.core.policy import Grant, Labels, Operation, Policy
+from stepseal.producers.publishers.outgoing import Outgoing
+from stepseal.producers.publishers.receipt import Receipt
+
+_SUBJECTS = "SELECT DISTINCT subject_id FROM steps WHERE session_id IN (SELECT session_id FROM steps WHERE {})"
+
+Use = tuple[str, str | None, str | None]  # A subject, a purpose and a classification.
+
+
+@dataclass
+class Request:
+    """`view` shows the whole ledger. `action` and `target` are what the access log will say."""
+
+    gate: Gate
+    view: View
+    identity: Identity
+    purpose: str | None
+    action: str
+    target: str | None
+
+    def policy(self) -> Policy:
+        return self.view.backend.records.policy()
+
+    def reader(self, session_id: str | None = None) -> View:
+        """The whole ledger, to answer from. The access log is for admins: it names subjects, and has none."""
+        if isinstance(session_id, str) and session_id.startswith(RESERVED):
+            self.require("administer")
+            return self.view
+        return replace(self.view, skips_access_records=True)
+
+    def require(self, permission: Permission) -> None:
+        if not self.identity.may(permission):
+            roles = " or ".join(role for role, permitted in ROLES.items() if permission in permitted)
+            self.refuse(AccessDenied(f"{self.identity.name!r} needs the role {roles} for this"))
+
+    def refuse(self, error: AccessDenied, subjects: Sequence[str] = (), purpose: str | None = None) -> NoReturn:
+        name = self.identity.name
+        self.gate.record(name, purpose or self.purpose, self.action, self.target, subjects=subjects, refusal=error)
+        raise error
+
+    def record(self, grants: Iterable[Grant] = ()) -> None:
+        self.gate.record(self.identity.name, self.purpose, self.action, self.target, grants=grants)
+
+    def consent(self, operation: Operation, steps: Iterable[Labels]) -> list[Grant]:
+        """The grants that cover these sealed steps. Refuses unless they cover all."""
+        label = self.policy().classification
+        return self.cover(operation, {(s.subject_id, self.purpose, label(s)) for s in steps if s.subject_id})
+
+    def consent_to_session(self, operation: Operation, session_id: str) -> list[Grant]:
+        rows = self.reader().snapshot_of(session_id).session_rows(session_id)
+        steps = rows.select(["kind", *Labels._fields]).to_pylist()
+        return self.consent(operation, (Labels.of(step) for step in steps if step["kind"] == "step"))
+
+    def cover(self, operation: Operation, uses: Iterable[Use], *, known: bool = False) -> list[Grant]:
+        """A refusal names only a subject that is `known` to the caller."""
+        policy, now, grants = self.policy(), datetime.now(UTC), []
+        for subject_id, purpose, label in uses:
+            grant = policy.best_grant(self.identity.name, subject_id, operation, purpose, now)
+            if grant is None or not grant.reaches(label):
+                whose = f"subject {subject_id!r}" if known else "the subject"
+                if grant:
+                    why = f"reaches only steps classified up to {grant.max_classification}"
+                    message = f"the grant to {operation} the data of {whose} {why}"
+                elif purpose is None:
+                    message = (
+                        f"to {operation} the data of {whose}, state a purpose that a grant names "
+                        "(in the API, as the header Stepseal-Purpose; for a command, as STEPSEAL_PURPOSE)"
+                    )
+                else:
+                    message = (
+                        f"{self.identity.name!r} has no active grant to {operation} the data of {whose} "
+                        f"for the purpose {purpose!r}; an admin makes one with `stepseal grants create`"
+                    )
+                self.refuse(ConsentRequired(message), [subject_id], purpose)
+            grants.append(grant)
+        return grants
+
+    def read(self, operation: Operation, steps: Iterable[Labels]) -> None:
+        if grants := self.consent(operation, steps):
+            self.record(grants)
+
+    def scope(self, operation: Operation, whole_sessions: bool = False) -> Scope:
+        policy = self.policy()
+        grants = policy.best_grants(self.identity.name, operation, self.purpose, datetime.now(UTC))
+        return Scope(grants, policy, whole_sessions)
+
+    def record_sessions(self, scope: Scope, session_ids: Iterable[str]) -> None:
+        """Record a read of the subjects of these sessions. Not in SQL: a second database would double the cost."""
+        if scope.grants and (chosen := list(set(session_ids))):
+            wanted, subjects = pa.array(chosen), set()
+            for snapshot in self.view.backend.projection.snapshots():
+                for segment in snapshot.manifest.segments:
+                    for rows in snapshot.groups(segment, ["session_id", "subject_id"], once=False):
+                        subjects.update(rows["subject_id"].filter(pc.is_in(rows["session_id"], wanted)).to_pylist())
+            self._record_subjects(scope, subjects)
+
+    def record_matching(self, view: View, filters: Mapping[str, Any]) -> None:
+        """The same, for the sessions that have a matching step."""
+        if view.scope and view.scope.grants:
+            with filtered(view, filters, "steps") as (db, chosen):
+                where, values = chosen.where(db)
+                rows = db.execute(_SUBJECTS.format(where), values).fetchall()
+            self._record_subjects(view.scope, (subject_id for (subject_id,) in rows))
+
+    def _record_subjects(self, scope: Scope, subjects: Iterable[str | None]) -> None:
+        if grants := [scope.grants[each] for each in subjects if each in scope.grants]:
+            self.record(grants)
+
+    def write(self, steps: Sequence[tuple[Outgoing, dict[str, Any]]]) -> list[Receipt]:
+        """Publish all the steps, attested, or none. Each comes with its fields."""
+        uses = set()
+        for step, fields in steps:
+            if step.session_id.startswith(RESERVED):
+                raise InvalidInput(f"a session id can't start with {RESERVED!r}")
+            if (subject_id := fields.get("subject_id")) is not None:
+                uses.add((subject_id, fields.get("purpose") or self.purpose, fields.get("classification")))
+        self.cover("ingest", uses, known=True)
+        return self.view.publish(self.view.backend.attested([step for step, _ in steps], self.identity.name))

@@ -1,0 +1,153 @@
+"""The table of what each operation needs. An operation that has no row here is refused to every caller."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from stepseal.access.request import Request
+from stepseal.backend.sessions import replay
+from stepseal.backend.view import View
+from stepseal.core.decisions import check_verdict
+from stepseal.core.errors import AccessDenied, NotFound
+from stepseal.core.identity import Permission
+from stepseal.core.ids import split_audit_id
+from stepseal.core.policy import Labels, Operation
+from stepseal.core.values import jsonable
+from stepseal.projections.sql.filters import Filters
+
+Arguments = Mapping[str, Any]
+Run = Callable[[View], Any]
+Consent = Callable[[Request, Arguments, Run], Any]
+"""Checks the grants, runs the operation on the view that they allow, and records the read."""
+
+
+def unlabelled(request: Request, arguments: Arguments, run: Run) -> Any:
+    """The result holds no subject's steps."""
+    return run(request.view)
+
+
+@dataclass(frozen=True)
+class Shown:
+    """The result is given only if the grants cover every one of its `steps`."""
+
+    grant: Operation
+    steps: Callable[[Any], Iterable[Any]]
+
+    def __call__(self, request: Request, arguments: Arguments, run: Run) -> Any:
+        result = run(
+            request.reader(
+                arguments["session_id"] if "session_id" in arguments else split_audit_id(request.target or "")[0]
+            )
+        )
+        request.read(self.grant, map(Labels.of, self.steps(result)))
+        return result
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """The operation sees only what the grants cover. A session that the caller names is refused, not shown in part."""
+
+    grant: Operation
+    whole_sessions: bool
+    lists_rows: bool = True  # Otherwise every matching session counts as read, before a first byte can stream out.
+
+    def __call__(self, request: Request, arguments: Arguments, run: Run) -> Any:
+        filters = arguments.get("filters", {})
+        for session_id in Filters.read({"session": filters.get("session")}).names.get("session", ()):
+            request.consent_to_session(self.grant, session_id)
+        view = replace(request.reader(), scope=(scope := request.scope(self.grant, self.whole_sessions)))
+        if not self.lists_rows:
+            request.record_matching(view, filters)
+            return run(view)
+        rows = run(view)
+        request.record_sessions(scope, (row["session_id"] for row in rows))
+        return rows
+
+
+def proven(request: Request, arguments: Arguments, run: Run) -> Any:
+    """A withheld step needs a grant too: its id, time and hash are shown, and a hash can confirm a guess."""
+    view = request.reader(session_id := arguments["session_id"])
+    if isinstance(session_id, str):  # First, since an error would tell of the session too.
+        request.consent_to_session("replay", jsonable(session_id))
+    evidence = run(view)
+    # The session may have grown meanwhile. Its columns were verified with the evidence.
+    if grants := request.consent_to_session("replay", evidence["session_id"]):
+        request.record(grants)
+    return evidence
+
+
+def of_a_subject(request: Request, arguments: Arguments, run: Run) -> Any:
+    grants = request.cover("query", [(jsonable(arguments["subject_id"]), request.purpose, None)], known=True)
+    result = run(replace(request.reader(), scope=request.scope("query")))
+    request.record(grants)
+    return result
+
+
+def own_or_queried(request: Request, arguments: Arguments, run: Run) -> Any:
+    """A writer gets the answer to a step that it wrote, under the grant that let it write."""
+    view = request.reader()
+    try:
+        decided = replay(view, arguments["audit_id"])
+    except NotFound:
+        request.require("read")  # A writer must not learn which steps exist.
+        raise
+    grant: Operation = "query"
+    if decided.attested_by == request.identity.name and request.identity.may("write"):
+        grant, request.purpose = "ingest", decided.purpose or request.purpose
+    else:
+        request.require("read")
+    grants, decision = request.consent(grant, [Labels.of(decided)]), run(view)
+    if grants and decision:
+        request.read(grant, [Labels.of(replay(view, decision["audit_id"]))])
+    return decision
+
+
+def by_another_person(request: Request, arguments: Arguments, run: Run) -> Any:
+    """The approver sees the step, and writes one about the same subject."""
+    name = request.identity.name
+    if not request.identity.authenticated:
+        request.refuse(AccessDenied("a decision needs a proven identity: use `ledger.authenticate(token)`"))
+    check_verdict(arguments["decision"], arguments["reason"], arguments["value"])
+    decided = replay(view := request.reader(), arguments["audit_id"])
+    request.consent("query", [Labels.of(decided)])
+    request.consent("ingest", [Labels.of(decided)])
+    if (decided.attested_by or "").casefold() == name.casefold():
+        request.refuse(AccessDenied(f"{name!r} wrote this step, so someone else must decide it"))
+    return run(view)
+
+
+class Rule(NamedTuple):
+    permission: Permission
+    consent: Consent | None  # None for the server's own work, which is admitted here and is no `Ledger` method.
+    target: str = "session"  # The argument or filter that the access log names.
+    instead: Permission | None = None  # Also admits.
+
+
+RULES = {
+    "ingest": Rule("write", None),
+    "sign_in": Rule("read", None),
+    "sql": Rule("sql", None),
+    "key": Rule("read", unlabelled),
+    "checkpoint": Rule("read", unlabelled),
+    "replay": Rule("read", Shown("replay", lambda step: [step]), "audit_id"),
+    "replay_session": Rule("read", Shown("replay", lambda trace: trace.steps), "session_id"),
+    "report": Rule("read", Shown("replay", lambda report: report["steps"]), "session_id"),
+    "evidence": Rule("read", proven, "session_id"),
+    "export": Rule("read", Narrowed("replay", whole_sessions=False, lists_rows=False)),
+    "analyze": Rule("read", Narrowed("query", whole_sessions=True, lists_rows=False)),
+    "sessions": Rule("read", Narrowed("query", whole_sessions=True)),
+    "flags": Rule("read", Narrowed("query", whole_sessions=True)),
+    "search": Rule("read", Narrowed("query", whole_sessions=False)),
+    "approvals": Rule("read", Narrowed("query", whole_sessions=False)),
+    "current_state": Rule("read", of_a_subject, "subject_id"),
+    "decision": Rule("read", own_or_queried, "audit_id", instead="write"),
+    "decide": Rule("decide", by_another_person, "audit_id"),
+    "api_keys": Rule("administer", unlabelled),
+    "create_api_key": Rule("administer", unlabelled, "name"),
+    "revoke_api_key": Rule("administer", unlabelled, "key"),
+    "grants": Rule("administer", unlabelled),
+    "grant": Rule("administer", unlabelled, "subject_id"),
+    "revoke_grant": Rule("administer", unlabelled, "grant_id"),
+    "reclassify": Rule("administer", unlabelled, "audit_id"),
+    "access_log": Rule("administer", unlabelled),
+}

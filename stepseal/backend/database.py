@@ -1,0 +1,104 @@
+"""A private database for one read. This is the one place that says what it holds, and in which order."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from duckdb import DuckDBPyConnection
+
+from stepseal.backend.branch import STEPS, branch_folder, own_backend
+from stepseal.backend.parts import Backend
+from stepseal.backend.view import View
+from stepseal.core.arguments import Parameters
+from stepseal.core.errors import InvalidInput
+from stepseal.projections.analysis import flags
+from stepseal.projections.branches import statements
+from stepseal.projections.branches.folder import Stored
+from stepseal.projections.sql import tables
+from stepseal.projections.sql.filters import Filters
+from stepseal.projections.sql.query import confine, fetch, select, sql_errors
+from stepseal.projections.store import catalog
+from stepseal.projections.store.manifest import Snapshot
+from stepseal.settings import read_setting
+
+if TYPE_CHECKING:
+    from stepseal.projections.search.semantic import Vectors
+
+_USES_FLAGS = re.compile(r"\bflags\b", re.IGNORECASE)
+_USES_MEANING = re.compile(r"\bsemantic_(match|rank)\s*\(", re.IGNORECASE)
+
+
+def query(view: View, sql: str, parameters: Parameters = None) -> list[dict[str, Any]]:
+    with closing(connect(view, sql)) as db:
+        return fetch(select(db, sql, parameters))
+
+
+@contextmanager
+def filtered(view: View, filters: Mapping[str, Any], views: str) -> Iterator[tuple[DuckDBPyConnection, Filters]]:
+    """A connection on which the named views will be read."""
+    chosen = Filters.read(filters)
+    with closing(connect(view, f"{views} sessions" if "outcome" in chosen.names else views)) as db, sql_errors():
+        yield db, chosen
+
+
+def connect(view: View, sql: str, limits: Mapping[str, Any] | None = None) -> DuckDBPyConnection:
+    """Up to date, and able to reach only the projection. `sql` is what will run on it; `limits` are DuckDB's."""
+    if branch := view.branch:
+        if view.scope:
+            raise InvalidInput("an actor can't read a branch: consent is recorded and checked in main")
+        with branch_folder(branch.main).held(branch.opened) as stored:
+            return connect_to_branch(branch.main, stored, sql)
+    backend, snapshots = view.backend, view.snapshots()
+    with sql_errors():
+        db = catalog.connect(backend.projection.folder, snapshots, sql=sql)
+        for name, value in (limits or {}).items():
+            db.execute(f"SET {name} = ?", [value])
+        if view.scope:  # First, since what follows may copy rows.
+            view.scope.narrow(db)
+        tables.define(db, tables.versions(backend.records.read(snapshots[0])), _reach(backend, sql))
+        return _finished(db, backend, snapshots, sql)
+
+
+def connect_to_branch(main: Backend, branch: Stored, sql: str) -> DuckDBPyConnection:
+    """The caller holds the branch."""
+    folder, snapshots, reach = branch_folder(main), main.snapshots(), _reach(main, sql)
+    with sql_errors():
+        db = catalog.connect(main.projection.folder, snapshots, branch.sizes, sql)
+        db.execute("SET arrow_lossless_conversion = true")
+        if (folder.path(branch) / STEPS).exists():
+            with closing(own_backend(main, branch)) as own:
+                statements.add_steps(db, own.snapshots()[0])
+        tables.define(db, table_versions(main, branch), reach, skip=branch.tables)
+        for name in branch.tables:
+            if tables.mentions(reach, name) and (contents := folder.read(branch, name)):
+                statements.restore(db, name, contents)
+        return _finished(db, main, snapshots, sql)
+
+
+def table_versions(main: Backend, branch: Stored | None) -> tables.Versions:
+    records = main.admin_records()
+    return tables.versions(each for each in records if branch is None or each.entry_index < branch.sizes[0])
+
+
+def vectors(backend: Backend) -> "Vectors":
+    from stepseal.projections.search.semantic import Vectors
+
+    return Vectors(backend.projection_folder(), backend.settings.semantic)
+
+
+def _reach(backend: Backend, sql: str) -> str:
+    """The text in which to look for tables' names. Empty means all, since a user's flag rule may join any."""
+    return "" if backend.settings.flags and "flags" in sql.lower() else sql
+
+
+def _finished(db: DuckDBPyConnection, backend: Backend, snapshots: Sequence[Snapshot], sql: str) -> DuckDBPyConnection:
+    given = backend.settings.flags
+    uses_flags = given and _USES_FLAGS.search(sql)
+    if _USES_MEANING.search(sql) or (uses_flags and _USES_MEANING.search(repr(given))):
+        (embedded := vectors(backend)).update(snapshots)
+        embedded.define(db)
+    if uses_flags:
+        flags.define(db, read_setting(flags.FlagSettings, "flags", given))
+    confine(db, backend.projection.folder)
+    return db

@@ -1,0 +1,111 @@
+"""Decisions, keys, grants, the access log and a ledger's status."""
+
+from datetime import datetime
+from typing import Any, TypedDict
+
+
+class Decision(TypedDict):
+    """What a `human_decision` step says. It is `attributed` if the approver is attested and it is bound to the step."""
+
+    step_number: int
+    audit_id: str
+    attributed: bool
+    approver: str | None
+    decision: Any
+    reason: Any
+    value: Any
+    decided_step_number: int | None
+    decided_hash: str | None
+    decided_at: str
+    problem: str | None
+
+
+class Approval(TypedDict):
+    """A recommendation or an escalation, whose `status` is "pending" or "decided"."""
+
+    audit_id: str
+    session_id: str
+    step_number: int
+    agent_id: str
+    step_type: str
+    content: Any
+    reasoning: Any
+    subject_id: str | None
+    attested_by: str | None
+    hash: str
+    created_at: datetime
+    status: str
+    decision: str | None
+    approver: str | None
+    reason: str | None
+    decided_at: datetime | None
+
+
+class ApiKeyRow(TypedDict):
+    key_id: str
+    name: str
+    roles: list[str]
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class GrantRow(TypedDict):
+    """`status` is "active", "not_started", "expired" or "revoked"."""
+
+    grant_id: str
+    subject_id: str
+    grantee: str
+    operations: list[str]
+    purpose: str
+    max_classification: str
+    starts_at: datetime
+    expires_at: datetime | None
+    revoked_at: datetime | None
+    status: str
+
+
+class State(TypedDict):
+    """By fact: its latest value, and the step that asserted it."""
+
+    subject_id: str
+    facts: dict[str, Any]
+    audit_ids: dict[str, str]
+
+
+class Access(TypedDict):
+    """A row of the access log, whose `event` is "read" or "refused"."""
+
+    received_at: datetime
+    actor: str
+    event: str
+    action: str
+    purpose: str | None
+    target: str | None
+    subjects: list[str]
+    grants: list[str]
+    code: str | None
+    detail: str | None
+    attested: bool
+    session_id: str
+    step_number: int
+
+
+class PartitionStatus(TypedDict):
+    partition: int
+    entries: int
+    rejected: int | None
+    steps_per_s: float
+    waiting_steps: int
+    oldest_waiting_s: float | None
+    checkpoint_age_s: float | None
+    unprojected_entries: int
+
+
+class Status(TypedDict):
+    """`worker_running` is None for an embedded ledger."""
+
+    location: str
+    ledger: str
+    worker_running: bool | None
+    problems: list[str]
+    partitions: list[PartitionStatus]

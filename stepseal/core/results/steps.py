@@ -1,0 +1,197 @@
+"""Steps, sessions, and what listings give."""
+
+from datetime import datetime
+from typing import Any, NotRequired, TypedDict
+
+
+class StepData(TypedDict):
+    """A recorded step as JSON data. Times are ISO 8601 text."""
+
+    session_id: str
+    agent_id: str
+    step_type: str
+    content: Any
+    metadata: dict[str, Any]
+    created_at: str
+    idempotency_key: str | None
+    step_id: str
+    stage: str | None
+    name: str | None
+    parent_id: str | None
+    tool_call_id: str | None
+    input: Any
+    context: Any
+    output: Any
+    error: str | None
+    reasoning: Any
+    metrics: dict[str, Any] | None
+    subject_id: str | None
+    purpose: str | None
+    classification: str | None
+    facts: dict[str, Any] | None
+    provenance: dict[str, Any] | None
+    step_number: int
+    audit_id: str
+    hash: str
+    prev_hash: str | None
+    received_at: str
+    attested_by: str | None
+    verified: bool
+
+
+class TraceData(TypedDict):
+    """A session as JSON data."""
+
+    session_id: str
+    agent_id: str | None
+    outcome: Any
+    duration_s: float
+    chain_valid: bool
+    break_index: int | None
+    expected_hash: str | None
+    actual_hash: str | None
+    problem: str | None
+    steps: list[StepData]
+
+
+class SessionRow(TypedDict):
+    """A row of the `sessions` view."""
+
+    session_id: str
+    agent_id: str
+    step_count: int
+    tool_call_count: int
+    reasoning_count: int
+    started_at: datetime
+    last_step_at: datetime
+    duration_s: float
+    ended: bool
+    outcome: str | None
+    head_hash: str
+
+
+class Hit(TypedDict):
+    """A step that a search found. `highlights` are the starts and ends of matches in `snippet`."""
+
+    session_id: str
+    step_number: int
+    agent_id: str
+    step_type: str
+    stage: str | None
+    created_at: datetime
+    content: str | None
+    audit_id: str
+    score: float
+    snippet: str
+    highlights: list[list[int]]
+    searched_share: NotRequired[float]
+
+
+class Finding(TypedDict):
+    """A red flag on a step, with its likely cause and a remedy."""
+
+    session_id: str
+    step_number: int
+    flag: str
+    detail: str
+    cause: str
+    remedy: str
+    agent_id: str
+    step_type: str
+    stage: str | None
+    created_at: datetime
+
+
+class OutcomeFigures(TypedDict):
+    outcome: str | None
+    sessions: int
+    rate: float
+    average_rounds: float
+    average_duration_s: float
+
+
+class TypeFigures(TypedDict):
+    step_type: str
+    steps: int
+    share: float
+
+
+class DecisionFigures(TypedDict):
+    """`final_in` counts the sessions whose last decision this was."""
+
+    decision: str
+    count: int
+    share: float
+    average_round: float
+    final_in: int
+    average_rounds: float | None
+
+
+class ConsiderationFigures(TypedDict):
+    consideration: str
+    count: int
+    sessions: int
+    share: float
+
+
+class TermFigures(TypedDict):
+    term: str
+    sessions: int
+    share: float
+
+
+class WordCount(TypedDict):
+    word: str
+    count: int
+
+
+class Confidence(TypedDict):
+    """Of the confidences that were numbers, and the counts of those that were words."""
+
+    count: int
+    mean: float | None
+    min: float | None
+    p10: float | None
+    p50: float | None
+    p90: float | None
+    words: list[WordCount]
+
+
+class Spread(TypedDict):
+    metric: str
+    count: int
+    total: float
+    mean: float
+    p50: float
+    p95: float
+    p99: float
+    max: float
+
+
+class ToolFigures(TypedDict):
+    tool: str
+    calls: int
+    results: int
+    errors: int
+    error_rate: float | None
+    commonest_error: str | None
+
+
+class Analysis(TypedDict):
+    """Figures over the matching sessions."""
+
+    sessions: int
+    steps: int
+    average_steps: float | None
+    average_rounds: float | None
+    average_duration_s: float | None
+    outcomes: list[OutcomeFigures]
+    step_types: list[TypeFigures]
+    decisions: list[DecisionFigures]
+    considerations: list[ConsiderationFigures]
+    terms: list[TermFigures]
+    confidence: Confidence
+    tokens: list[Spread]
+    latency: list[Spread]
+    tool_errors: int
+    tools: list[ToolFigures]

@@ -1,0 +1,1 @@
+"""What `Ledger` delegates to."""

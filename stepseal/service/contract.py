@@ -1,0 +1,40 @@
+"""A service is local (perhaps on a branch), under a guard, or a server's."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from stepseal.core.errors import ConfigurationError
+from stepseal.producers.publishers.outgoing import Outgoing
+from stepseal.producers.publishers.receipt import Publisher, Receipt
+
+
+class Service(Protocol):
+    @property
+    def publisher(self) -> Publisher:
+        """To flush, and to settle receipts."""
+
+    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
+
+    def run(self, name: str, /, **arguments: Any) -> Any:
+        """Do the operation of the `Ledger` method with this name, or say why it can't be done here."""
+
+    def refresh(self) -> None:
+        """Bring this machine's projection up to date, since stock DuckDB clients can't."""
+
+    def close(self) -> None: ...
+
+
+def open_service(location: str | os.PathLike[str] | None, create: bool, echo: bool = False, **given: Any) -> Service:
+    from stepseal.settings import Settings  # These imports wait, to keep `import stepseal` cheap.
+
+    settings = Settings.read(ledger=None if location is None else os.fspath(location), **given)
+    if not settings.ledger:
+        raise ConfigurationError("say where the ledger is: give --ledger, or set STEPSEAL_LEDGER")
+    if settings.ledger.lower().startswith(("http://", "https://")):
+        from stepseal.client.remote import Remote
+
+        return Remote(settings, echo)
+    from stepseal.service.local import Local
+
+    return Local.open(settings, create, echo)

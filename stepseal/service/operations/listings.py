@@ -1,0 +1,78 @@
+"""SQL, and what is built on it: sessions, flags, analysis, exports and the tail."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from stepseal.backend.database import filtered, query
+from stepseal.backend.sessions import read_session
+from stepseal.backend.view import View
+from stepseal.core.arguments import Progress, Target
+from stepseal.core.errors import NotFound
+from stepseal.projections.analysis import exports, figures, listings
+from stepseal.projections.analysis.flags import Break, findings
+from stepseal.projections.sql.filters import page
+from stepseal.service.operations.proofs import verify as verify_ledger
+
+__all__ = ["analyze", "export", "flags", "query", "sessions", "tail"]
+
+Rows = list[dict[str, Any]]
+Filters = Mapping[str, Any]
+
+_TAIL_INTERVAL_S = 0.25
+_VERIFIED_UNASKED = 20_000  # Entries; verifying so many takes about a second.
+
+
+def sessions(view: View, sort: str, limit: int | None, offset: int, filters: Filters) -> Rows:
+    with filtered(view, filters, "steps sessions") as (db, chosen):
+        return listings.sessions(db, chosen, sort, page(limit, offset))
+
+
+def flags(view: View, flag: str | None, verify: bool | None, limit: int | None, offset: int, filters: Filters) -> Rows:
+    paging = page(limit, offset)
+    with filtered(view, filters, "steps sessions flags") as (db, chosen):
+        breaks = [] if verify is False else _breaks(view, chosen.names.get("session"), bool(verify))
+        return findings(db, chosen, flag, breaks, paging)
+
+
+def analyze(view: View, terms: Sequence[str], top: int, filters: Filters) -> dict[str, Any]:
+    with filtered(view, filters, "steps sessions") as (db, chosen):
+        return figures.analyze(db, chosen, terms, top)
+
+
+def export(view: View, target: Target, format: str | None, progress: Progress, filters: Filters) -> int:
+    format = exports.choose_format(target, format)
+    with filtered(view, filters, "steps") as (db, chosen):
+        return exports.export(db, target, format, chosen, progress)
+
+
+def tail(view: View, stop: threading.Event, last: int, filters: Filters) -> Iterator[dict[str, Any]]:
+    """The `last` matching steps, then each new one until stopped."""
+    view.refuse_on_branch("tail")
+    starts: list[int] | None = None
+    while True:
+        ends = [snapshot.manifest.rows for snapshot in view.snapshots()]
+        if ends != starts:
+            with filtered(view, filters, "steps") as (db, chosen):
+                yield from listings.steps_between(db, chosen, starts or [0] * len(ends), ends, None if starts else last)
+        starts = ends
+        if stop.wait(_TAIL_INTERVAL_S):
+            return
+
+
+def _breaks(view: View, session_ids: Sequence[str] | None, asked: bool) -> list[Break]:
+    """Unnarrowed on purpose: the listing keeps only the breaks of sessions that the reader may see."""
+    if session_ids is None:
+        entries = sum(each.manifest.rows for each in view.backend.projection.snapshots())
+        if not asked and entries > _VERIFIED_UNASKED:
+            return []
+        problems = verify_ledger(view, None, None, None).problems
+        return [Break(each.session_id, each.step_number or 1, str(each)) for each in problems if each.session_id]
+    breaks = []
+    for session_id in session_ids:
+        with suppress(NotFound):
+            trace = read_session(view, session_id)[0]
+            if trace.problem:
+                breaks.append(Break(session_id, (trace.break_index or 0) + 1, trace.problem))
+    return breaks

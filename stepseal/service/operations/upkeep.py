@@ -1,0 +1,75 @@
+"""How a ledger is running, and making its projection again."""
+
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from stepseal.backend.view import View
+from stepseal.core.arguments import Progress
+from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput
+from stepseal.core.values import to_datetime, to_micros
+from stepseal.projections.search import semantic
+from stepseal.projections.search.word_index import WordIndex
+from stepseal.projections.store.projection import Projection
+from stepseal.projections.store.tally import tally
+
+_RATE_WINDOW_S = 60
+
+
+def status(view: View) -> dict[str, Any]:
+    backend, log, keyring = view.backend, view.backend.log, view.backend.log.keyring()
+    activities, worker_running, problems = backend.upkeep.health(int((time.time() - _RATE_WINDOW_S) * 1000))
+    partitions = []
+    for partition, activity in enumerate(activities):
+        try:
+            projected, rejected = tally(log, backend.projection.load(partition), partition, activity.entries)
+        except (IntegrityError, ConfigurationError) as error:
+            projected, rejected = 0, None
+            problems.append(str(error))
+        partitions.append(
+            {
+                "partition": partition,
+                "entries": activity.entries,
+                "rejected": rejected,
+                "steps_per_s": round(activity.recent_steps / _RATE_WINDOW_S, 2),
+                "waiting_steps": activity.waiting_steps,
+                "oldest_waiting_s": _age_s(activity.oldest_waiting_ms),
+                "checkpoint_age_s": _age_s(activity.signed_ms),
+                "unprojected_entries": max(activity.entries - projected, 0),
+            }
+        )
+    return {
+        "location": backend.location,
+        "ledger": keyring.ledger,
+        "worker_running": worker_running,
+        "problems": list(dict.fromkeys(problems)),
+        "partitions": partitions,
+    }
+
+
+def rebuild(view: View, into: str | Path | None, as_of: datetime | str | None, progress: Progress) -> int:
+    backend = view.backend
+    own = backend.projection_folder()
+    folder = own if into is None else Path(into).expanduser().resolve()
+    if as_of is not None and folder == own:
+        raise InvalidInput("a projection as of an earlier time needs a folder of its own: give --into")
+    as_of_ms = None if as_of is None else to_micros(to_datetime(as_of)) // 1000
+    backend.await_sealing()
+    snapshots = Projection(backend.log, folder, backend.settings.grace_s).rebuild(as_of_ms, progress)
+    if folder == own:
+        backend.upkeep.mend()
+    for snapshot in snapshots:
+        if (index := WordIndex(snapshot, backend.settings.grace_s)).folder.exists():
+            index.update(anew=True)
+    if old := list(folder.glob("vectors-*")):
+        in_use = semantic.Vectors.path(folder, backend.settings.semantic) in old
+        for path in old:
+            path.unlink(missing_ok=True)
+        if in_use and semantic.installed():
+            semantic.Vectors(folder, backend.settings.semantic).update(snapshots)
+    return sum(snapshot.manifest.rows for snapshot in snapshots)
+
+
+def _age_s(time_ms: int | None) -> float | None:
+    return None if time_ms is None else round(max(time.time() - time_ms / 1000, 0), 1)
