@@ -9,6 +9,7 @@ from stepseal.core.entry import Entry, Header, body_hash, encode_header
 from stepseal.core.errors import ConfigurationError
 from stepseal.core.merkle import Frontier
 from stepseal.core.note import Signer, Verifier
+from stepseal.core.step import MAX_STEP_BYTES
 from stepseal.files import sync
 from stepseal.stream.tip import Tip, follow
 
@@ -42,7 +43,7 @@ class KeyFolder:
     def create(self, ledger: str, role: Role) -> Signer:
         return self._save(Signer(f"stepseal/{ledger}/{role}", secrets.token_bytes(32)))
 
-    def create_genesis(self, partitions: int, steps_topic_id: str | None) -> Keyring:
+    def create_genesis(self, partitions: int, steps_topic_id: str | None, limit_bytes: int = MAX_STEP_BYTES) -> Keyring:
         """Make a new ledger's keys, and its identity."""
         seed = secrets.token_bytes(32)
         ledger = ledger_id(Signer("", seed).verifier.public_key)
@@ -53,6 +54,8 @@ class KeyFolder:
             "steps_topic_id": steps_topic_id,
             "keys": {role: str(self.create(ledger, role).verifier) for role in ROLES},
         }
+        if limit_bytes < MAX_STEP_BYTES:
+            data["max_step_bytes"] = limit_bytes
         return Keyring.from_genesis(Control("genesis", 0, data).sign(root, ledger))
 
     def sign_checkpoint(self, tip: Tip) -> str:

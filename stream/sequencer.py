@@ -11,14 +11,14 @@ from stepseal.core.control import ROOT_TYPES, Keyring
 from stepseal.core.entry import Entry, Header, Outcome, encode_header
 from stepseal.core.errors import IntegrityError, InvalidInput
 from stepseal.core.ids import CONTROL_SESSION, MAX_ID_CHARS, keyed_step_id, positional_step_id
-from stepseal.core.step import MAX_STEP_BYTES, check_step, parse_object
+from stepseal.core.step import check_step, parse_object
 from stepseal.stream.tip import Followed, Tip
 
 # A seen step's key is the index of its session's first entry (0 for control), then a digest of its id.
 ID_BITS = 63  # The most that an SQLite integer holds.
+OVERSIZE_KEPT_BYTES = 64 * 2**10
 
 _CONTROL_KEY = CONTROL_SESSION.encode()
-_OVERSIZE_KEPT_BYTES = 64 * 2**10
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -40,6 +40,19 @@ class Record(msgspec.Struct, gc=False):
     timestamp: int
     key: bytes | None
     value: bytes | None
+
+
+class Oversize(bytes):
+    """The start of a value that is over the limit, standing for the whole, which a reader need never hold."""
+
+    size: int
+    digest: str
+
+    @classmethod
+    def of(cls, start: bytes, size: int, digest: str) -> "Oversize":
+        value = cls(start[:OVERSIZE_KEPT_BYTES])
+        value.size, value.digest = size, digest
+        return value
 
 
 class Head(msgspec.Struct, array_like=True, gc=False):
@@ -99,8 +112,8 @@ def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
 
     for record, candidate in zip(records, candidates, strict=True):
         body = record.value or b""
-        if len(body) > MAX_STEP_BYTES:
-            body = body[:_OVERSIZE_KEPT_BYTES]
+        if len(body) > keyring.max_step_bytes or type(body) is Oversize:
+            body = body[:OVERSIZE_KEPT_BYTES]
         digest = sha256(body).hexdigest()
         header = Header(1, keyring.ledger, partition, index, "step", record.offset, max(record.timestamp, 0), digest)
         head = None
@@ -182,10 +195,12 @@ def _examine(record: Input, tip: Tip) -> _Candidate | InvalidInput | None:
     body = record.value
     if body is None:
         return InvalidInput("a tombstone: the record has no value")
-    if len(body) > MAX_STEP_BYTES:
+    if len(body) > tip.keyring.max_step_bytes:
+        body = Oversize.of(body, len(body), sha256(body).hexdigest())
+    if type(body) is Oversize:
         return InvalidInput(
-            f"{len(body):,} bytes is over the limit of 16 MiB; the first 64 KiB are kept, "
-            f"and the SHA-256 of the whole is {sha256(body).hexdigest()}"
+            f"{body.size:,} bytes is over the limit of {tip.keyring.max_step_bytes / 2**20:g} MiB; "
+            f"the first 64 KiB are kept, and the SHA-256 of the whole is {body.digest}"
         )
     if record.key == _CONTROL_KEY:
         return None

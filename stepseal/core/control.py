@@ -10,7 +10,7 @@ from stepseal.core.errors import IntegrityError, InvalidInput
 from stepseal.core.ids import CONTROL_SESSION
 from stepseal.core.note import Signer, Verifier
 from stepseal.core.statement import read_statement, sign_statement
-from stepseal.core.step import parse_object
+from stepseal.core.step import MAX_STEP_BYTES, parse_object
 from stepseal.core.values import dumps
 
 Role = Literal["checkpoint", "attestation", "admin"]
@@ -67,6 +67,7 @@ class Keyring:
     sequence: int
     keys: tuple[tuple[int, Role, Verifier], ...]  # Each with the index of the entry that authorised it.
     records: tuple[tuple[int, bytes], ...]  # Index and body of those entries: enough to build this again.
+    max_step_bytes: int = MAX_STEP_BYTES  # The genesis names it only where it is smaller.
 
     @classmethod
     def from_genesis(cls, body: bytes) -> "Keyring":
@@ -75,9 +76,10 @@ class Keyring:
             root, data = Verifier.parse(genesis.data["root"]), genesis.data
             keys = tuple((0, role, Verifier.parse(data["keys"][role])) for role in ROLES)
             partitions, topic_id = int(data["partitions"]), data["steps_topic_id"]
+            limit = min(int(data.get("max_step_bytes", MAX_STEP_BYTES)), MAX_STEP_BYTES)
         except (IntegrityError, ValueError, KeyError, TypeError, AttributeError):
             raise IntegrityError("the genesis entry is missing or malformed") from None
-        keyring = cls(ledger_id(root.public_key), partitions, root, topic_id, 0, keys, ((0, body),))
+        keyring = cls(ledger_id(root.public_key), partitions, root, topic_id, 0, keys, ((0, body),), limit)
         if keyring.open_control(body, 0).type != "genesis":
             raise IntegrityError("the first entry is not a genesis")
         return keyring
