@@ -23,6 +23,7 @@ class Settings(BaseSettings):
     keys: Folder | None = None
     projection: Folder | None = None
     state: Folder | None = None
+    staging: Folder | None = None
     spool: Folder | None = None
     token: str | None = Field(default=None, repr=False)
     purpose: str | None = None

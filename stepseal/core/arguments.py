@@ -73,6 +73,7 @@ class Options(TypedDict, total=False):
     keys: Folder | None
     projection: Folder | None
     state: Folder | None
+    staging: Folder | None
     spool: Folder | None
     token: str | None
     purpose: str | None
