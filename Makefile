@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
-.PHONY: demo demo-kafka test lint bench bench-growth chaos
+.PHONY: demo demo-kafka test test-outside lint bench bench-growth chaos
 
 demo: $(VENV)/.base
 	$(BIN)/stepseal demo
@@ -12,7 +12,11 @@ demo-kafka: $(VENV)/.base
 	$(BIN)/python infra/demo_kafka.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile -m "not outside" $(ARGS)
+
+# Slow tests against other programs. .ci/run installs what they need.
+test-outside: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m outside --timeout 900 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
