@@ -1,3 +1,3 @@
-from stepseal.cli.main import main
+from stepseal.cli.entry import main
 
 main()

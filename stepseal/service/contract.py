@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 from stepseal.core.errors import ConfigurationError
+from stepseal.installation import is_client_only, needing_extra, require_full
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Publisher, Receipt
 
@@ -25,6 +27,29 @@ class Service(Protocol):
     def close(self) -> None: ...
 
 
+class PublishOnly:
+    """Kafka from stepseal-client. Reading needs a projection, and that needs the full package."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @property
+    def publisher(self) -> Publisher:
+        return self._service.publisher
+
+    def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
+        return self._service.publish(steps)
+
+    def run(self, name: str, /, **arguments: Any) -> Any:
+        require_full(f"`{name}` straight on Kafka")
+
+    def refresh(self) -> None:
+        """There is no projection."""
+
+    def close(self) -> None:
+        self._service.close()
+
+
 def open_service(location: str | os.PathLike[str] | None, create: bool, echo: bool = False, **given: Any) -> Service:
     from stepseal.settings import Settings  # These imports wait, to keep `import stepseal` cheap.
 
@@ -35,6 +60,12 @@ def open_service(location: str | os.PathLike[str] | None, create: bool, echo: bo
         from stepseal.client.remote import Remote
 
         return Remote(settings, echo)
-    from stepseal.service.local import Local
+    if not settings.ledger.lower().startswith("kafka://"):
+        require_full("a ledger in a folder")
+    elif settings.branch:
+        require_full("a branch")
+    with needing_extra("kafka", "publishing to Kafka") if is_client_only() else nullcontext():
+        from stepseal.service.local import Local
 
-    return Local.open(settings, create, echo)
+        local = Local.open(settings, create, echo)
+    return PublishOnly(local) if is_client_only() else local
