@@ -12,6 +12,7 @@ from stepseal.producers.dialects.usage import read_usage
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "agent": "assistant", "function": "tool"}
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "function", "chat")
 _SPEAKERS = frozenset({*_ROLES.values(), "system", "developer", "message"})
+_UNREAD_CALLS = ("toolInvocations", "function_calls", "functionCall", "tool_use", "tool_uses", "tool_call")
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 
 
@@ -45,6 +46,10 @@ def read_message(value: Any, role: str | None = None) -> Message:
     message = Message(_ROLES.get(role, role), [], extra=rest, revised=unwrapped is not None)
     if is_item and message.role not in _SPEAKERS and role not in BOOKKEEPING:
         message.unknown_kind = role[:64]
+    elif role == "unknown":
+        message.unknown_kind = "message without a role"
+    else:
+        message.unknown_kind = next((name for name in _UNREAD_CALLS if rest.get(name)), None)
     content = take(rest, "content", "parts", "text")
     blocks = as_list(content)
     if message.role == "tool" and not any(map(is_result, blocks)):
@@ -104,6 +109,8 @@ def _add_calls(message: Message, rest: dict[str, Any]) -> None:
     listed = as_list(embedded_json(take(rest, "tool_calls", "function_call")) or [])
     # LangChain keeps apart the calls whose arguments it could not parse, and those that it has not looked at.
     unparsed = as_list(rest.pop("invalid_tool_calls")) if rest.get("invalid_tool_calls") else []
+    if not (listed or unparsed) and rest.get("toolCalls"):
+        unparsed = as_list(rest.pop("toolCalls"))
     if not (listed or unparsed):
         raw = as_object(rest.get("additional_kwargs"))
         unparsed = as_list(raw.get("tool_calls") or raw.get("function_call") or None)

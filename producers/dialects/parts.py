@@ -25,7 +25,15 @@ _ATTACHMENTS = frozenset(
 BOOKKEEPING = frozenset(
     {"mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "mcp_tool_listing", "additional_tools"}
     | {"compaction", "compaction_trigger", "item_reference", "configuration_update", "fallback"}
-    | {"reasoning_deadline", "current_time_reminder", "tool_addition", "tool_removal", "tool_reference"}
+    | {
+        "reasoning_deadline",
+        "current_time_reminder",
+        "tool_addition",
+        "tool_removal",
+        "toolAddition",
+        "toolRemoval",
+        "tool_reference",
+    }
 )
 
 
@@ -86,6 +94,10 @@ def read_thinking(block: dict[str, Any]) -> Thinking:
 def _later_parts(kind: str, block: dict[str, Any]) -> list[Part]:
     if kind in _MORE_CALLS or kind in _MORE_RESULTS or kind == "tool-error":
         return [_unwrapped(kind, block)]
+    if kind == "server_tool_result":
+        return [read_result(block)]
+    if "toolCallId" in block and (kind.startswith("tool-") or kind == "dynamic-tool") and "state" in block:
+        return _vercel_ui_parts(dict(block))
     inner = as_object(block.get(kind))
     if kind in _CODE:
         return [Call("code_execution", label(inner.pop("id", None)), inner)]
@@ -96,6 +108,13 @@ def _later_parts(kind: str, block: dict[str, Any]) -> list[Part]:
     if kind == "citationsContent" and isinstance(text := joined_text(inner.pop("content", None)), str):
         return [Text(text, extra=inner)]
     return read_tool_item(kind, block) if is_tool_item(kind) else []
+
+
+def _vercel_ui_parts(rest: dict[str, Any]) -> list[Part]:
+    outcome = {"output": rest.pop("output", None), "error": rest.pop("errorText", None)}
+    call = read_call({"name": rest.pop("toolName", None) or rest["type"].removeprefix("tool-")} | rest)
+    is_done = rest["state"] in ("output-available", "output-error")
+    return [call, read_result(outcome | {"name": call.name, "id": call.id})] if is_done else [call]
 
 
 def _unwrapped(kind: str, block: dict[str, Any]) -> Part:

@@ -14,8 +14,10 @@ from stepseal.core.errors import InvalidInput
 from stepseal.core.step import Step, StepType
 from stepseal.core.times import read_time
 from stepseal.producers.dialects.fields import embedded_json, keep, label
-from stepseal.producers.dialects.messages import message_steps
-from stepseal.producers.dialects.steps import Draft
+from stepseal.producers.dialects.messages import read_message
+from stepseal.producers.dialects.model import Message
+from stepseal.producers.dialects.steps import Draft, steps_of
+from stepseal.producers.importers.earlier import keep_released_usage
 from stepseal.producers.importers.numbers import MARKS, read_number
 from stepseal.producers.importers.record import Cells
 
@@ -144,8 +146,8 @@ def inherit(record: dict[str, Any], outer: dict[str, Any], first: bool) -> dict[
     return record
 
 
-def event_steps(record: dict[str, Any], date_order: str | None) -> list[Draft]:
-    """One step, or several for a chat message that calls tools."""
+def event_steps(record: dict[str, Any], date_order: str | None) -> tuple[list[Draft], Message | None]:
+    """One step, or several for a chat message that calls tools; and the message, if the record is one."""
     layout = _layout(tuple(record))
     rest = dict(record)
     step = {field: rest.pop(key) for field, key in layout.items()}
@@ -183,13 +185,16 @@ def event_steps(record: dict[str, Any], date_order: str | None) -> list[Draft]:
     if rest and isinstance(metadata := step.get("metadata") or {}, dict):
         keep(metadata, rest)
         step["metadata"] = metadata
-    return [{field: value for field, value in step.items() if value is not None or field == "content"}]
+    return [{field: value for field, value in step.items() if value is not None or field == "content"}], None
 
 
-def _message_steps(line: Draft, message: dict[str, Any]) -> list[Draft]:
+def _message_steps(line: Draft, fields: dict[str, Any]) -> tuple[list[Draft], Message]:
     """The line's own id and measures go on one step: on all, they would clash and be counted twice."""
-    message |= {name: line.pop(name) for name in ("content", "name", "tool_call_id") if name in line}
-    first, *others = message_steps(message)
+    fields |= {name: line.pop(name) for name in ("content", "name", "tool_call_id") if name in line}
+    message = read_message(fields)
+    if not message.is_revised:
+        keep_released_usage(message)
+    first, *others = steps_of(message)
     for field, value in line.items():
         if field not in first:
             first[field] = value
@@ -200,7 +205,7 @@ def _message_steps(line: Draft, message: dict[str, Any]) -> list[Draft]:
     shared = {field: line[field] for field in _SHARED if field in line}
     if line_id := line.get("idempotency_key") or line.get("step_id"):
         others = [step | {"idempotency_key": f"{line_id}:{n}"} for n, step in enumerate(others, 2)]
-    return [first, *(shared | step for step in others)]
+    return [first, *(shared | step for step in others)], message
 
 
 def _unwrap_message(step: Draft, rest: dict[str, Any], layout: dict[str, str]) -> None:

@@ -17,11 +17,18 @@ from stepseal.producers.dialects.fields import keep
 from stepseal.producers.dialects.messages import is_message
 from stepseal.producers.dialects.steps import Draft
 from stepseal.producers.importers import events
+from stepseal.producers.importers.claude_code import ClaudeCode
+from stepseal.producers.importers.codex import Codex
+from stepseal.producers.importers.earlier import RELEASED, REVISED, Ask, Earlier, no_answer
 from stepseal.producers.importers.exports import exported_step, is_export
+from stepseal.producers.importers.findings import Findings
+from stepseal.producers.importers.gemini_cli import GeminiCli
+from stepseal.producers.importers.inspect_logs import Inspect
+from stepseal.producers.importers.langfuse import Langfuse
 from stepseal.producers.importers.record import TOO_DEEP, BadLine, Problem, Record
 from stepseal.producers.importers.runs import Run, holds_messages, is_atif, read_run
 from stepseal.producers.importers.source import MAX_DOCUMENT_CHARS
-from stepseal.producers.otlp.mapping import Recall
+from stepseal.producers.importers.threads import Reader
 from stepseal.producers.otlp.spans import is_trace_json, read_spans, trace_ids_in
 from stepseal.producers.otlp.staging import Staging
 
@@ -65,22 +72,10 @@ class Found(NamedTuple):
     exported_hash: str | None = None
 
 
-@dataclass
-class Findings:
-    """What the person should be told about how a file was read."""
-
-    formats: list[str] = field(default_factory=list)
-    zoneless_times: int = 0
-    unnamed_agents: int = 0
-    without_content: int = 0
-    spans: int = 0
-    spans_without_genai: int = 0
-
-
 def file_steps(
-    records: Iterable[Record | Problem], options: Options, findings: Findings, recall: Recall | None = None
+    records: Iterable[Record | Problem], options: Options, findings: Findings, ask: Ask = no_answer
 ) -> Iterator[Found | Problem]:
-    with closing(_Reading(options, findings, recall)) as reading:
+    with closing(_Reading(options, findings, ask)) as reading:
         for record in records:
             for each in [record] if isinstance(record, Problem) else reading.read(*record):
                 reading.damaged |= isinstance(each, Problem)
@@ -98,10 +93,13 @@ def _is_transcript(items: list[Any]) -> bool:
 class _Reading:
     """What has to be remembered from one record of a file to the next. All that can grow is on disk."""
 
-    def __init__(self, options: Options, findings: Findings, recall: Recall | None) -> None:
+    def __init__(self, options: Options, findings: Findings, ask: Ask) -> None:
         self.damaged = False
         self.damaged_traces: set[str] = set()
-        self._options, self._findings, self._recall = options, findings, recall
+        self._options, self._findings, self._earlier = options, findings, Earlier(ask, findings)
+        self._readers = [reader(findings) for reader in (ClaudeCode, Codex, GeminiCli, Inspect, Langfuse)]
+        self._reader: Reader | None = None
+        self._held_back = 0
         self._repeats = sqlite3.connect("")  # A temporary file, once it outgrows the cache.
         self._repeats.execute("CREATE TABLE repeats (digest BLOB PRIMARY KEY, n INTEGER) WITHOUT ROWID")
         self._tool_names = events.ToolNames()
@@ -120,7 +118,9 @@ class _Reading:
         while todo:
             value, outer, first = todo.pop()
             try:
-                if inside := self._items(value):
+                if reader := self._reader_of(value):
+                    yield from self._feed(reader, line, value)
+                elif inside := self._items(value):
                     items, around = inside
                     todo += [(item, around, n == 0) for n, item in reversed(list(enumerate(items)))]
                 else:
@@ -130,7 +130,42 @@ class _Reading:
             except RecursionError:
                 yield Problem(line, TOO_DEEP)
 
+    def _reader_of(self, value: Any) -> Reader | None:
+        """A tool's own file. Its later lines need not say whose they are."""
+        if not isinstance(value, dict) or "step_type" in value or self._options.sources:
+            return None
+        reader = next((each for each in self._readers if each.knows(value)), None)
+        self._reader = reader or self._reader
+        return reader or (self._reader if self._reader and self._reader.goes_on_with(value) else None)
+
+    def _feed(self, reader: Reader, line: int, record: dict[str, Any]) -> Iterator[Found]:
+        self._note(reader.format)
+        if self.damaged and reader.grows:  # What follows a bad line depends on it, and would change once it is mended.
+            self._held_back += 1
+            return
+        reader.read(line, record)
+        yield from self._ready(reader)
+
+    def _ready(self, reader: Reader) -> Iterator[Found]:
+        for line, step in reader.take_steps():
+            step["session_id"] = self._earlier.session_for(step["session_id"])
+            step["agent_id"] = self._options.agent or step["agent_id"]
+            if reader.grows:
+                self._earlier.keep_type(step)
+            yield self._found(line, step, len(_spell(step)))
+
     def finish(self) -> Iterator[Found | Problem]:
+        for reader in self._readers:
+            if self.damaged and isinstance(reader, Langfuse) and reader.format in self._findings.formats:
+                yield Problem(None, "a trace may have a part on a bad line, so traces are imported once it is mended")
+                continue
+            try:
+                reader.finish(is_whole=not self.damaged)
+            except (InvalidInput, RecursionError) as error:
+                yield Problem(None, str(error) if isinstance(error, InvalidInput) else TOO_DEEP)
+            yield from self._ready(reader)
+        if self._held_back:
+            yield Problem(None, f"the lines after a bad one are imported once it is mended: {self._held_back:,}")
         if self._transcript and self.damaged:
             # The session is named after all its messages, so the mended file would be a second session.
             yield Problem(None, "the messages are one transcript, which is imported once it has no bad line")
@@ -145,6 +180,7 @@ class _Reading:
         for step in self._staging.drain() if self._staging else ():
             if self._options.agent and step["agent_id"].startswith("unknown_service"):
                 step["agent_id"] = self._options.agent
+            self._findings.count_unknown(step["metadata"].get("unknown_parts", ()))
             yield Found(None, step, len(dumps(step)))
         for name in self._options.sources.keys() - self._mapped:
             yield Problem(None, f"--map {name}: no record has a field {self._options.sources[name]!r:.60}")
@@ -195,12 +231,19 @@ class _Reading:
 
     def _event(self, line: int, record: dict[str, Any]) -> Iterator[Found]:
         own = events.is_own(record)
-        for step in events.event_steps(record, self._options.date_order):
+        steps, message = events.event_steps(record, self._options.date_order)
+        revised = message is not None and message.is_revised
+        self._findings.count_unknown(message.unknown_kinds if message else ())
+        for step in steps:
             self._note("steps" if own else "event log")
             spelled = _spell(step).encode()
             if "step_id" not in step and "idempotency_key" not in step:
                 digest = sha256(spelled).digest()[:16]
-                step["idempotency_key"] = f"import:{digest.hex()}:{self._repeat(digest)}"
+                step["idempotency_key"] = f"{REVISED if revised else RELEASED}{digest.hex()}:{self._repeat(digest)}"
+                if isinstance(session_id := step["session_id"], str) and revised:
+                    step["session_id"] = self._earlier.session_for(session_id)
+                elif isinstance(session_id, str):
+                    self._earlier.count(session_id, 1)
             if not own and not self._tool_names.fill(step) and self.damaged:
                 raise InvalidInput("this result names no tool, and its call may be on a bad line above")
             if step["content"] is None and not events.has_fields(record, "content"):
@@ -221,18 +264,27 @@ class _Reading:
         if outer:
             keep(run.steps[0]["metadata"], {"file": outer})
             spellings[0] = _spell(run.steps[0]).encode()
+        self._findings.count_unknown(run.unknown_kinds)
+        if run.unique:
+            self._earlier.count(session_id, run.revised_from)
+        if run.revised_from < len(run.steps):
+            if run.unique:
+                session_id = self._earlier.session_for(session_id)
+            elif self._earlier.has_released_imports:
+                self._findings.runs_read_differently += 1
         so_far = sha256()
-        for step, spelled in zip(run.steps, spellings, strict=True):
+        for index, (step, spelled) in enumerate(zip(run.steps, spellings, strict=True)):
+            scheme = RELEASED if index < run.revised_from else REVISED
             so_far.update(spelled)
             step |= {
                 "session_id": session_id,
-                "idempotency_key": f"import:{so_far.hexdigest()[:32]}:{repeat}",
+                "idempotency_key": f"{scheme}{so_far.hexdigest()[:32]}:{repeat}",
             }
             yield self._found(line, step, len(spelled))
 
     def _spans(self, line: int, value: dict[str, Any]) -> list[Problem]:
         spans, rejected = read_spans(value)
-        self._staging = self._staging or Staging(None, recall=self._recall)
+        self._staging = self._staging or Staging(None, recall=self._earlier.span_keys)
         self._staging.add(spans)
         self._note("OTLP")
         self._findings.spans += len(spans)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from inspect import cleandoc
 from typing import Any, Protocol
 
 from stepseal.core.errors import InvalidInput, StepsealError
-from stepseal.producers.importers.formats import Findings, Found, Options, file_steps
+from stepseal.producers.importers.findings import Findings
+from stepseal.producers.importers.formats import Found, Options, file_steps
 from stepseal.producers.importers.record import Problem
 from stepseal.producers.importers.source import read_records
+from stepseal.producers.otlp import earlier
 from stepseal.producers.publishers.outgoing import prepare
 from stepseal.producers.publishers.receipt import Receipt
 
@@ -16,7 +19,6 @@ _BATCH_BYTES = 8 * 2**20
 _MAX_LISTED_PROBLEMS = 1000
 _MAX_COUNTED_SESSIONS = 100_000
 _SEALED_HASHES = "SELECT hash FROM steps WHERE session_id IN (SELECT unnest(?)) AND hash IN (SELECT unnest(?))"
-_SEALED_KEYS = "SELECT idempotency_key FROM steps WHERE session_id = ? AND idempotency_key LIKE 'otlp:%'"
 _CONFLICT = (
     "the ledger has this step with other content, and has recorded the conflict; "
     "if the file is the same, were --timezone and --agent?"
@@ -34,10 +36,25 @@ class Destination(Protocol):
 
 @dataclass
 class ImportReport(Findings):
-    """What became of a file. Each of its `steps` is counted under one outcome, except in a dry run."""
+    """What became of a file. Each of its `steps` is counted under one outcome, except in a dry run.
+
+    Attributes:
+        file: The path that was read, or "standard input".
+        sessions: How many sessions the steps belong to. None where there are too many to count in bounded memory.
+        steps: How many steps the file gave.
+        sealed: Steps that are new in the ledger.
+        duplicate: Steps that the ledger already had.
+        conflict: Steps whose id the ledger has with other content. Each is a problem too.
+        rejected: Steps that the ledger refused. Each is a problem too.
+        queued: Steps that were sent with `wait=False`, and whose outcome is not known.
+        problem_count: How many lines or steps were not imported because of a fault.
+        problems: The first 1,000 of them, each with its `line` and `reason`.
+        earlier_imports_unchecked: True if the import needed to see what earlier ones left, and could not read
+            the ledger. Steps that version 0.1.0 imported in another way may then be in their session twice.
+    """
 
     file: str = ""
-    sessions: int | None = 0  # None where there are too many to count in bounded memory.
+    sessions: int | None = 0
     steps: int = 0
     sealed: int = 0
     duplicate: int = 0
@@ -45,7 +62,12 @@ class ImportReport(Findings):
     rejected: int = 0
     queued: int = 0
     problem_count: int = 0
-    problems: list[Problem] = field(default_factory=list)  # The first 1,000.
+    problems: list[Problem] = field(default_factory=list)
+    earlier_imports_unchecked: bool = field(default=False, kw_only=True)
+
+
+# `help()` shows no docstring of a base class, and that has the other fields.
+ImportReport.__doc__ = f"{cleandoc(ImportReport.__doc__ or '')}\n\n{cleandoc(Findings.__doc__ or '')}"
 
 
 def import_file(
@@ -59,7 +81,7 @@ def import_file(
     """Without a ledger, only check the file. `progress` is told of each count of steps done."""
     load = _Load(ledger, wait, ImportReport(file="standard input" if path == "-" else path))
     report = load.report
-    for batch in load.batches(file_steps(read_records(path, options.encoding), options, report, load.recall)):
+    for batch in load.batches(file_steps(read_records(path, options.encoding), options, report, load.column)):
         load.write(batch)
         if progress:
             progress(len(batch))
@@ -95,7 +117,7 @@ class _Load:
             for each in self._valid(batch):
                 self._count(each, None)
             return
-        batch = self._not_exported_from_here(batch)
+        batch = self._not_traced_earlier(self._not_exported_from_here(batch))
         try:
             receipts = self._ledger.log_steps([each.step for each in batch])
         except InvalidInput:  # Nothing was written. Checking each step first would double the work for all.
@@ -109,9 +131,6 @@ class _Load:
                 self.add_problem(Problem(each.line, _CONFLICT))
             elif outcome == "rejected":
                 self.add_problem(Problem(each.line, f"the ledger rejected this step: {receipt.reason}"))
-
-    def recall(self, session_id: str) -> list[str]:
-        return self._column(_SEALED_KEYS, session_id)
 
     def add_problem(self, problem: Problem) -> None:
         self.report.problem_count += 1
@@ -143,19 +162,33 @@ class _Load:
         if not exported:
             return batch
         sessions = list({str(each.step.get("session_id")) for each in exported})
-        sealed = set(self._column(_SEALED_HASHES, sessions, [each.exported_hash for each in exported]))
+        sealed = set(self.column(_SEALED_HASHES, sessions, [each.exported_hash for each in exported]))
         for each in self._valid([each for each in exported if each.exported_hash in sealed]):
             self._count(each, "duplicate")
         return [each for each in batch if each.exported_hash not in sealed]
 
-    def _column(self, sql: str, *parameters: object) -> list[str]:
+    def _not_traced_earlier(self, batch: list[Found]) -> list[Found]:
+        """A trace that version 0.1.0 sealed stays as it read it."""
+        steps = [each.step for each in batch]
+        if not (sessions := earlier.sessions_to_search(steps)):
+            return batch
+        standings = earlier.standings(steps, self.column(earlier.EARLIER_KEYS, sessions))
+        for each, standing in zip(batch, standings, strict=True):
+            if standing == "sealed":
+                self._count(each, "duplicate")
+            elif standing == "changed":
+                self.report.count_left_out("step of a trace that version 0.1.0 imported in another way")
+        return [each for each, standing in zip(batch, standings, strict=True) if standing == "new"]
+
+    def column(self, sql: str, *parameters: object) -> list[Any]:
         """Nothing, where the import doesn't wait for a worker or a server lets it write but not read."""
         if not (self._ledger and self._wait and self._may_read):
+            self.report.earlier_imports_unchecked = self._ledger is not None
             return []
         try:
             rows = self._ledger.query(sql, parameters)
         except StepsealError as error:
             if error.exit_code != InvalidInput.exit_code:
                 raise
-            self._may_read, rows = False, []
+            self._may_read, self.report.earlier_imports_unchecked, rows = False, True, []
         return [value for row in rows for value in row.values()]

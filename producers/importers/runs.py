@@ -2,15 +2,20 @@
 
 import re
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.times import AmbiguousDate, read_time
-from stepseal.producers.dialects.fields import embedded_json, keep, label, lookup, take
-from stepseal.producers.dialects.messages import is_message, message_steps
-from stepseal.producers.dialects.steps import Draft, conclude, pair_results, part_step
+from stepseal.producers.dialects.bodies import SYSTEM_FIELDS, gemini_system, reply_error, take_answer
+from stepseal.producers.dialects.fields import as_list, as_object, embedded_json, keep, label, lookup, take
+from stepseal.producers.dialects.messages import is_message, read_message
+from stepseal.producers.dialects.model import Message
+from stepseal.producers.dialects.steps import Draft, conclude, pair_results, steps_of
 from stepseal.producers.dialects.tools import read_result
 from stepseal.producers.dialects.usage import read_usage
+from stepseal.producers.importers import events
+from stepseal.producers.importers.earlier import keep_released_usage
 from stepseal.producers.importers.numbers import read_number
 
 _MESSAGE_LISTS = ("messages", "traj", "history", "conversation", "trajectory", "transcript", "contents")
@@ -27,6 +32,9 @@ class Run(NamedTuple):
     """The session's id if `unique`; else only the start of one, since other runs may share it."""
     unique: bool
     steps: list[Draft]
+    revised_from: int
+    """The index of the first step that version 0.1.0 made in another way, or else the number of steps."""
+    unknown_kinds: list[str]
 
 
 def _is_messages(value: Any) -> bool:
@@ -44,24 +52,32 @@ def is_atif(record: dict[str, Any]) -> bool:
 
 def read_run(record: dict[str, Any], outer: dict[str, Any], date_order: str | None) -> Run | None:
     """The run that a record holds, if it holds one. `outer` is the object around a list of runs."""
-    rest = dict(record)
+    rest, failure = dict(record), None
     if is_atif(rest):
         if not re.match(r"ATIF-v?1\b", rest["schema_version"], re.IGNORECASE):
             raise InvalidInput(f"{rest['schema_version']!r:.40} is not supported: only ATIF 1.x is")
-        form, turns = "ATIF", [_atif_steps(step) for step in rest.pop("steps")]
+        form, said = "ATIF", [_atif_messages(step) for step in rest.pop("steps")]
     elif (messages := _take_messages(rest)) is not None:
-        form, turns = "chat", [message_steps(message) for message in messages]
+        form, said = "chat", [[message] for message in messages]
+        if messages and (failure := _failure(record)):
+            messages[-1].revised = True
     else:
         return None
-    if not turns:
+    if not said:
         raise InvalidInput("the run has no messages")
 
+    unchanged = next((n for n, turn in enumerate(said) if any(each.is_revised for each in turn)), len(said))
+    for turn in said[:unchanged]:
+        keep_released_usage(turn[0])
+    turns = [[step for message in turn for step in steps_of(message)] for turn in said]
     steps = [step for turn in turns for step in turn]
     pair_results(steps)
     conclude(next((turn for turn in reversed(turns) if any(map(_is_the_agents, turn))), []))
     if model := label(lookup(rest, *_MODELS, "request.model") or lookup(outer, *_MODELS)):
         for step in filter(_is_the_agents, steps):
             step.setdefault("provenance", {"model_id": model})
+    if failure:
+        steps.append({"step_type": "error", "content": failure, "error": failure, "metadata": {}})
     _add_run_fields(steps, rest)
     _add_times(steps, rest, date_order)
     shared = {"agent_id": lookup(rest, "agent_id", "agent.name", "agent", "agent_name")}
@@ -70,72 +86,105 @@ def read_run(record: dict[str, Any], outer: dict[str, Any], date_order: str | No
     shared = {field: text for field, value in shared.items() if (text := label(value))}
     for step in steps:
         step |= shared
+    revised_from = len(steps) if unchanged == len(said) else sum(map(len, turns[:unchanged]))
+    unknown = [kind for turn in said for message in turn for kind in message.unknown_kinds]
+    return Run(form, *_name(form, rest), steps, revised_from, unknown)
 
+
+def _name(form: str, rest: dict[str, Any]) -> tuple[str, bool]:
     # ATIF's session ids are not unique: tools write one placeholder into every file.
     if form != "ATIF" and (session_id := label(lookup(rest, *_SESSION_IDS))):
-        return Run(form, session_id, True, steps)
+        return session_id, True
     name = label(lookup(rest, "session_id", *_OTHER_IDS)) or ""
     if _UUID.fullmatch(name):
-        return Run(form, name, True, steps)
-    return Run(form, name[:100] if name and not name.isdigit() else f"run-{name[:20]}".rstrip("-"), False, steps)
+        return name, True
+    return name[:100] if name and not name.isdigit() else f"run-{name[:20]}".rstrip("-"), False
 
 
 def _is_the_agents(step: Draft) -> bool:
     return step["step_type"] in ("reasoning", "conclusion", "tool_call")
 
 
-def _take_messages(rest: dict[str, Any]) -> list[Any] | None:
+def _take_messages(rest: dict[str, Any]) -> list[Message] | None:
     """Remove the system prompt, the messages and the reply from a run's fields."""
     holder = rest
     for name in ("request", "body"):
         if isinstance(rest.get(name), dict) and any(key in rest[name] for key in (*_MESSAGE_LISTS, "input")):
             holder = rest[name] = dict(rest[name])
+    revised = False
     for name in _MESSAGE_LISTS if holder is rest else (*_MESSAGE_LISTS, "input"):
         if _is_messages(found := embedded_json(holder.get(name))):
+            messages = list(map(read_message, found))
             del holder[name]
             break
     else:
-        if rest.get("object") not in ("chat.completion", "response"):
-            return [] if rest.get("messages") == [] else None
-        return _take_reply(rest)
-    system = take(holder, "system", "instructions", "system_prompt")
-    messages = [{"role": "system", "content": system}, *found] if system else list(found)
+        if rest.get("object") in ("chat.completion", "response"):
+            return _take_reply(rest) or ([Message("assistant", [], revised=True)] if reply_error(rest) else [])
+        if not (other := _other_history(holder, rest)):
+            return _take_reply(rest) if _is_other_reply(rest) else [] if rest.get("messages") == [] else None
+        messages, revised = [read_message(item, "user") for item in as_list(holder.pop(other))], True
+    if system := take(holder, *SYSTEM_FIELDS):
+        messages.insert(0, read_message({"role": "system", "content": system}))
+    elif instructions := gemini_system(holder):
+        messages, revised = [instructions, *messages], True
     if is_message(rest.get("response")):
-        messages.append(rest.pop("response"))
+        messages.append(read_message(rest.pop("response")))
     elif isinstance(rest.get("response"), dict):
-        rest["response"] = dict(rest["response"])
-        if reply := _take_reply(rest["response"]):
-            messages += reply
-            if isinstance(seconds := rest.get("latency_sec"), int | float):
-                reply[-1]["usage"] = reply[-1]["usage"] | {"latency_ms": seconds * 1000}
+        response = rest["response"] = dict(rest["response"])
+        if in_batch := isinstance(response.get("body"), dict):
+            response = rest["response"]["body"] = dict(response["body"])
+        is_other = in_batch or _is_other_reply(response)
+        reply = _take_reply(response)
+        if reply and reply[0].usage and isinstance(seconds := rest.get("latency_sec"), int | float):
+            reply[0].usage.extra["latency_ms"] = seconds * 1000
+        messages, revised = messages + reply, revised or (is_other and bool(reply))
+    if revised:
+        messages[0].revised = True
     return messages
 
 
-def _take_reply(response: dict[str, Any]) -> list[Any]:
-    """From a Chat Completions or Responses body. Choices after the first stay among the run's fields."""
-    choices, output = response.get("choices"), response.get("output")
-    if isinstance(choices, list) and choices and is_message(lookup(choices[0], "message")):
-        reply = [choices[0]["message"] | {"finish_reason": choices[0].get("finish_reason")}]
-        response["choices"] = choices[1:]
-    elif _is_messages(output):
-        reply = [{"role": "assistant", "content": _output_blocks(response.pop("output"))}]
-    else:
-        return []
-    usage = response.pop("usage") if isinstance(response.get("usage"), dict) else {}
-    return [reply[0] | {"usage": usage, "model": response.get("model")}]
+def _other_history(holder: dict[str, Any], run: dict[str, Any]) -> str | None:
+    """A Responses request, or Gemini's with no roles. Logs have an `input` too, so the rest has to fit."""
+    is_logged = events.has_fields(run, "step_type") or events.has_fields(run, "session_id")
+    if is_message(run) or (is_logged and holder is run):
+        return None
+    if any(isinstance(lookup(each, "parts"), list) for each in as_list(holder.get("contents"))):
+        return "contents"
+    given = holder.get("input")
+    if _is_messages(given) and ("model" in holder or holder.keys() <= {"input", "instructions", "tools"}):
+        return "input"
+    is_answered = lookup(run, "response.object") == "response"
+    is_request = is_answered or ("model" in holder and holder.keys() & {"instructions", "tools"})
+    return "input" if given and isinstance(given, str) and is_request else None
 
 
-def _output_blocks(items: list[Any]) -> list[Any]:
-    blocks: list[Any] = []
-    for item in items:
-        spoken = lookup(item, "role") and isinstance(item.get("content"), list)
-        blocks += item["content"] if spoken else [item]
-    return blocks
+def _is_other_reply(body: dict[str, Any]) -> bool:
+    """Gemini's and Bedrock's replies don't say what they are."""
+    if events.has_fields(body, "session_id"):
+        return False
+    is_gemini = any(lookup(each, "content.parts") for each in as_list(body.get("candidates")))
+    return is_gemini or ("stopReason" in body and is_message(lookup(body, "output.message")))
 
 
-def _atif_steps(source: Any) -> list[Draft]:
+def _take_reply(response: dict[str, Any]) -> list[Message]:
+    is_other = _is_other_reply(response)
+    reply = [read_message(answer)] if (answer := take_answer(response)) else []
+    for message in reply:
+        message.revised |= is_other
+    return reply
+
+
+def _failure(record: dict[str, Any]) -> str | None:
+    """What a provider's reply says went wrong. A run's own `error` field is no reply's."""
+    if record.get("object") == "response":
+        return reply_error(record)
+    reply = as_object(lookup(record, "response.body", "response"))
+    return None if is_message(reply) else reply_error(reply)
+
+
+def _atif_messages(source: Any) -> list[Message]:
     if not isinstance(source, dict):
-        return message_steps(source)
+        return [read_message(source)]
     rest = dict(source)
     results = lookup(rest, "observation.results")
     if isinstance(results, list):
@@ -146,12 +195,12 @@ def _atif_steps(source: Any) -> list[Draft]:
         "content": take(rest, "message"),
         "atif_step": take(rest, "step_id"),
     }
-    steps = message_steps(rest | named)
+    message = read_message(rest | named)
     if metrics:
-        steps[0]["metrics"] = read_usage(metrics).metrics
-    for result in results if isinstance(results, list) else []:
-        steps.append(part_step(read_result(result if isinstance(result, dict) else {"content": result})))
-    return steps
+        message.usage = read_usage(metrics)
+    listed = results if isinstance(results, list) else []
+    returned = [each if isinstance(each, dict) else {"content": each} for each in listed]
+    return [message, *(Message("tool", [read_result(each)]) for each in returned)]
 
 
 def _add_run_fields(steps: list[Draft], rest: dict[str, Any]) -> None:
@@ -171,18 +220,7 @@ def _add_run_fields(steps: list[Draft], rest: dict[str, Any]) -> None:
 
 def _add_times(steps: list[Draft], rest: dict[str, Any], date_order: str | None) -> None:
     """A step without a time has that of the step before it. One that is no date stays in metadata."""
-
-    def first_time(fields: dict[str, Any], *names: str) -> datetime | None:
-        for name in names:
-            if (value := lookup(fields, name)) is not None:
-                try:
-                    return read_time(value, date_order)
-                except AmbiguousDate:
-                    raise
-                except InvalidInput:
-                    continue
-        return None
-
+    first_time = partial(time_in, date_order=date_order)
     own = [
         first_time(rest, "end_time", "ended_at")
         if step["step_type"] == "session_end"
@@ -194,3 +232,16 @@ def _add_times(steps: list[Draft], rest: dict[str, Any], date_order: str | None)
     for step, moment in zip(steps, own, strict=True):
         if latest := moment or latest:
             step["created_at"] = latest
+
+
+def time_in(fields: dict[str, Any], *names: str, date_order: str | None = None) -> datetime | None:
+    """From the first of these fields that holds one."""
+    for name in names:
+        if (value := lookup(fields, name)) is not None:
+            try:
+                return read_time(value, date_order)
+            except AmbiguousDate:
+                raise
+            except InvalidInput:
+                continue
+    return None

@@ -39,7 +39,10 @@ def read_records(path: str | Path, encoding: str | None = None) -> Iterator[Reco
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
             if file.peek(4).startswith(b"PK\x03\x04"):
-                raise InvalidInput("this is a workbook or a zip archive: save the sheet as CSV UTF-8, or unzip it")
+                raise InvalidInput(
+                    "this is a workbook or a zip archive: save the sheet as CSV UTF-8, or unzip it. "
+                    "For an Inspect log, run `inspect log convert --to json`"
+                )
             if file.peek(4).startswith(b"PAR1"):
                 yield from _parquet_records(io.BytesIO(file.read()) if str(path) == "-" else file)
             else:  # Bytes that are not text are kept apart, so that they spoil only their own line.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from stepseal.producers.importers.load import ImportReport
 
 _SHOWN_PROBLEMS = 50
+_SHOWN_SESSIONS = 10
 _OUTCOMES = {
     "sealed": "new",
     "duplicate": "already in the ledger",
@@ -50,7 +52,8 @@ def import_files(
 ) -> None:
     """Record transcripts, traces and logs from files. Importing a file again adds nothing.
 
-    Reads OpenAI and Anthropic messages, ATIF, OTLP, and logs in JSON, JSON Lines, CSV or Parquet.
+    Reads the messages of OpenAI, Anthropic, Gemini, Bedrock and LangChain; the sessions of Claude Code, Codex and
+    Gemini CLI; Langfuse, Inspect, ATIF and OTLP; and logs in JSON, JSON Lines, CSV or Parquet.
 
     Bad lines are reported and left out, and the exit code is then 2.
     """
@@ -121,8 +124,25 @@ def _notes(report: ImportReport, timezone: str | None, agent: str | None) -> Ite
         yield f"No content was found for {_count(report.without_content, 'step')}; --map content=NAME says where it is."
     if report.spans_without_genai:
         yield f"{report.spans_without_genai:,} of {_count(report.spans, 'span')} had no GenAI or OpenInference data."
+    if report.unknown_parts:
+        yield f"Parts of an unknown kind were kept as they are, and may hide calls: {_kinds(report.unknown_parts)}."
+    if report.left_out:
+        yield f"Left out, as repeats or as part of no session: {_kinds(report.left_out)}."
+    for old, new in islice(report.moved_sessions.items(), _SHOWN_SESSIONS):
+        yield f"Version 0.1.0 imported {as_line(old)} in another way, so this reading is a new session: {as_line(new)}."
+    if (others := len(report.moved_sessions) - _SHOWN_SESSIONS) > 0:
+        yield f"So it is with {_count(others, 'more session')}; --json lists them."
+    if report.runs_read_differently and report.sealed:
+        runs = _count(report.runs_read_differently, "run")
+        yield f"Version 0.1.0 read {runs} in another way. Any that it imported is now a new session beside the old."
+    if report.earlier_imports_unchecked:
+        yield "The ledger was not read, so a session that version 0.1.0 imported in another way may have been added to."
     if report.problem_count and report.steps:
         yield "Mend the file and import it again: only what was missing will be added."
+
+
+def _kinds(counts: dict[str, int]) -> str:
+    return as_line(", ".join(f"{kind} ({count:,})" for kind, count in counts.items()), 1000)
 
 
 def _count(number: int, noun: str) -> str:

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from stepseal.producers.importers.formats import Findings, Found, Options, file_steps
+from stepseal.producers.importers.findings import Findings
+from stepseal.producers.importers.formats import Found, Options, file_steps
 from stepseal.producers.importers.source import read_records
 from stepseal.producers.publishers.outgoing import prepare
 
