@@ -1,18 +1,15 @@
 """What differs between operating systems: syncing, replacing and locking files, and forks."""
 
+import errno
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
 from stepseal.retries import retry
-
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
 
 BINARY = getattr(os, "O_BINARY", 0)  # Or Windows rewrites line ends.
 
@@ -24,12 +21,22 @@ def sync(*paths: Path) -> None:
             continue
         descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
         try:
-            if sys.platform == "darwin":  # There, fsync leaves the data in the drive's cache.
-                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-            else:
-                os.fsync(descriptor)
+            sync_descriptor(descriptor)
         finally:
             os.close(descriptor)
+
+
+def sync_descriptor(descriptor: int) -> None:
+    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's cache.
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # As on a network share.
+                raise
+    os.fsync(descriptor)
 
 
 def replace(draft: Path, path: Path) -> None:
@@ -55,14 +62,21 @@ def lock(path: Path, timeout_s: float = -1) -> FileLock:
 def claim(folder: Path) -> int:
     """Lock a folder until the descriptor is closed. Raises BlockingIOError if another has it."""
     if sys.platform == "win32":
-        descriptor = os.open(folder.with_suffix(".claim"), os.O_RDWR | os.O_CREAT)
+        import msvcrt
+
+        folder.stat()
+        try:  # Beside the folder, which could not be renamed with an open file in it. It goes when it is closed.
+            descriptor = os.open(folder.with_suffix(".claim"), os.O_RDWR | os.O_CREAT | os.O_TEMPORARY)
+        except PermissionError as error:  # Another that tried it has closed it, and so marked it to be deleted.
+            raise BlockingIOError(*error.args) from None
+        take = partial(msvcrt.locking, descriptor, msvcrt.LK_NBLCK, 1)
     else:
+        import fcntl
+
         descriptor = os.open(folder, os.O_RDONLY)
+        take = partial(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     try:
-        if sys.platform == "win32":
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        take()
     except OSError as error:
         os.close(descriptor)
         raise BlockingIOError(*error.args) if isinstance(error, PermissionError) else error from None

@@ -54,8 +54,9 @@ def _before_command(
 
 def main(arguments: list[str] | None = None) -> None:
     gc.set_threshold(50_000)  # Batches make many objects and no cycles; the default would scan each again and again.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Signed notes need UTF-8 and bare line ends on every system.
+            stream.reconfigure(encoding="utf-8", errors=stream.errors if stream is sys.stderr else None, newline="\n")
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("stepseal.librdkafka").setLevel(logging.CRITICAL + 1)  # Our errors carry the cause.
     try:

@@ -1,5 +1,6 @@
 """What every command shares: the ledger option, output and progress."""
 
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -136,6 +137,8 @@ def progress(what: str) -> Iterator[Callable[[int], None]]:
 
 def read_file(path: Path) -> str:
     try:
+        if str(path) == "-" and isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding="utf-8-sig")
         return sys.stdin.read() if str(path) == "-" else path.read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise InvalidInput(f"can't read {path}: {getattr(error, 'strerror', 'it is not UTF-8 text')}") from None
@@ -147,6 +150,6 @@ def write_file(path: Path | None, text: str) -> None:
         sys.stdout.write(text)
         return
     try:
-        path.write_text(text, "utf-8")
+        path.write_text(text, "utf-8", newline="\n")
     except OSError as error:
         raise InvalidInput(f"can't write {path}: {error.strerror}") from None

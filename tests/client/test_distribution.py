@@ -78,7 +78,7 @@ def light(wheel, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def with_kafka(clone, tmp_path_factory):
-    requirement = f"stepseal-client[kafka] @ git+{clone.as_uri()}#subdirectory=client"
+    requirement = f"stepseal-client[kafka] @ git+file://localhost{clone}#subdirectory=client"
     return Environment(tmp_path_factory.mktemp("kafka"), requirement)
 
 
