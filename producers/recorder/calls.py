@@ -36,6 +36,7 @@ class Answer:
     call: RecordedStep
     result: RecordedStep | None = None
     replacement: Any = LIVE
+    next_alike: RecordedStep | None = None  # The same call, made again later.
 
 
 class Playback(ABC):
@@ -77,20 +78,21 @@ class Call:
         self._is_model = step_type == MODEL_CALL
         self._diversion = current_diversion() or session._diversion
         self.requests = session._requests
-        self._step_id = os.urandom(16).hex()
+        self.step_id = os.urandom(16).hex()
         self._recorder = {"recorder": "http"} if self._is_model else {"recorder": "function", "tool": name}
         self._shared = {"name": name, "tool_call_id": fields.pop("tool_call_id", None)}
         self._answer: Answer | None = None
+        whole_input = fields.pop("whole_input", fields["input"])  # A request is stored without what it repeats.
 
         outer = _running.get()
         if outer and (outer.session.session_id != session.session_id or outer._diversion is not self._diversion):
             outer = None
-        metadata = self._recorder | fields.pop("metadata", {}) | ({"within": outer._step_id} if outer else {})
+        metadata = self._recorder | fields.pop("metadata", {}) | ({"within": outer.step_id} if outer else {})
         if isinstance(self._diversion, Playback):
             within = outer._answer.call if outer and outer._answer else None
             kind = "model" if self._is_model else "tool"
-            self._answer = self._diversion.answer(kind, name, fields["input"], metadata.get("asked"), within)
-        self.log(step_type, content, step_id=self._step_id, metadata=metadata, **self._shared, **fields)
+            self._answer = self._diversion.answer(kind, name, whole_input, metadata.get("asked"), within)
+        self.log(step_type, content, step_id=self.step_id, metadata=metadata, **self._shared, **fields)
         self._began = time.perf_counter()
         # Whether a plain function handed back a coroutine, as it must again in a re-run.
         self.awaited = bool(self._answer and self._answer.result and self._answer.result.metadata.get("awaited"))
@@ -121,7 +123,7 @@ class Call:
 
     def finish(self, content: Any, metadata: dict[str, Any], metrics: Any = None, **fields: Any) -> None:
         step_type = MODEL_RESULT if self._is_model else "tool_result"
-        fields |= self._shared | {"parent_id": self._step_id}
+        fields |= self._shared | {"parent_id": self.step_id}
         if self.awaited:
             metadata = metadata | {"awaited": True}
         if answer := self.answer:  # No time or tokens were spent.

@@ -129,7 +129,8 @@ class Player(Playback):
             self._latest = taped
         if taped.result is None:
             self.fail(taped.call, "the recording ends before its result; fork the session to run it live")
-        return Answer(taped.call, taped.result.model_copy(deep=True))  # The agent may change what it is given.
+        result = taped.result.model_copy(deep=True)  # The agent may change what it is given.
+        return Answer(taped.call, result, next_alike=taped.next_alike)
 
     def _is_alone(self) -> bool:
         """Whether every call so far came from one flow of control, and so has a fixed order."""

@@ -10,6 +10,7 @@ from typing import Any
 from stepseal.core.recorded import RecordedStep
 from stepseal.core.values import dumps
 from stepseal.producers.recorder.calls import MODEL_CALL, MODEL_RESULT, TOOL_START
+from stepseal.producers.recorder.history import with_whole_requests
 from stepseal.rerun.difference import differences, stable
 
 
@@ -19,6 +20,7 @@ class Taped:
     result: RecordedStep | None = None
     request: RecordedStep | None = None  # The `tool_call` that a `tool_start` carries out.
     used: bool = False
+    next_alike: RecordedStep | None = None
 
     @property
     def kind(self) -> str:
@@ -37,10 +39,13 @@ class Taped:
 
 class Tape:
     def __init__(self, steps: Sequence[RecordedStep]) -> None:
-        self.calls = _pair(steps)
+        self.calls = _pair(list(with_whole_requests(steps)))
         self._queues: dict[bytes, deque[Taped]] = defaultdict(deque)
         for taped in self.calls:
-            self._queues[_key(taped.kind, taped.call.name, taped.call.input or {}, taped.within)].append(taped)
+            queue = self._queues[_key(taped.kind, taped.call.name, taped.call.input or {}, taped.within)]
+            if queue:
+                queue[-1].next_alike = taped.call
+            queue.append(taped)
         outermost = [taped for taped in self.calls if taped.expected and not taped.within]
         self.sequential = all(
             earlier.result and earlier.result.step_number < later.call.step_number
