@@ -17,7 +17,7 @@ from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.outlet import current_diversion, diverted
 from stepseal.producers.publishers.receipt import Receipt
 from stepseal.producers.recorder.results import decode_exception, encode_exception
-from stepseal.producers.recorder.session import Session, any_session_open, current_session
+from stepseal.producers.recorder.session import Writer, any_session_open, current_writer
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Playback(ABC):
     """What the recorder needs of a re-run, which lives in a layer above it."""
 
     entered: ClassVar[list["Playback"]] = []  # In any thread.
-    session: Session
+    writer: Writer | None
 
     @abstractmethod
     def divert(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
@@ -56,11 +56,11 @@ class Playback(ABC):
     def fail(self, step: RecordedStep, why: str) -> NoReturn: ...
 
 
-def recording_session(name: str) -> Session | None:
+def recording_session(name: str) -> Writer | None:
     """Where a call made here is to be logged."""
-    session, diversion = current_session(), current_diversion()
+    session, diversion = current_writer(), current_diversion()
     if session or isinstance(diversion, Playback):
-        return session or diversion.session  # type: ignore[union-attr]
+        return session or diversion.writer  # type: ignore[union-attr]
     how = "a thread does not inherit the block, so hand it session.carry(function)"
     if Playback.entered and diversion is None:
         raise InvalidInput(f"{name} was called outside any session during a re-run, and was not run: {how}")
@@ -73,34 +73,33 @@ def recording_session(name: str) -> Session | None:
 class Call:
     """Making one logs it. `step_type` is that of its first step."""
 
-    def __init__(self, session: Session, step_type: str, content: Any, name: str, **fields: Any) -> None:
-        self.session = session
-        self._is_model = step_type == MODEL_CALL
-        self._diversion = current_diversion() or session._diversion
-        self.requests = session._requests
+    def __init__(self, session: Writer, step_type: str, content: Any, name: str, **fields: Any) -> None:
+        self.session, self._is_model = session, step_type == MODEL_CALL
+        self.diversion = current_diversion() or session.diversion
+        self.requests = session.requests
         self.step_id = os.urandom(16).hex()
         self._recorder = {"recorder": "http"} if self._is_model else {"recorder": "function", "tool": name}
         self._shared = {"name": name, "tool_call_id": fields.pop("tool_call_id", None)}
-        self._answer: Answer | None = None
+        self.taped: Answer | None = None
         whole_input = fields.pop("whole_input", fields["input"])  # A request is stored without what it repeats.
 
         outer = _running.get()
-        if outer and (outer.session.session_id != session.session_id or outer._diversion is not self._diversion):
+        if outer and (outer.session.session_id != session.session_id or outer.diversion is not self.diversion):
             outer = None
         metadata = self._recorder | fields.pop("metadata", {}) | ({"within": outer.step_id} if outer else {})
-        if isinstance(self._diversion, Playback):
-            within = outer._answer.call if outer and outer._answer else None
+        if isinstance(self.diversion, Playback):
+            within = outer.taped.call if outer and outer.taped else None
             kind = "model" if self._is_model else "tool"
-            self._answer = self._diversion.answer(kind, name, whole_input, metadata.get("asked"), within)
+            self.taped = self.diversion.answer(kind, name, whole_input, metadata.get("asked"), within)
         self.log(step_type, content, step_id=self.step_id, metadata=metadata, **self._shared, **fields)
         self._began = time.perf_counter()
         # Whether a plain function handed back a coroutine, as it must again in a re-run.
-        self.awaited = bool(self._answer and self._answer.result and self._answer.result.metadata.get("awaited"))
+        self.awaited = bool(self.taped and self.taped.result and self.taped.result.metadata.get("awaited"))
 
     @property
     def answer(self) -> Answer | None:
         """None if the call is to run live."""
-        answer = self._answer
+        answer = self.taped
         return answer if answer and (answer.result or answer.replacement is not LIVE) else None
 
     @contextmanager
@@ -117,9 +116,9 @@ class Call:
 
     def log(self, step_type: str, content: Any, metadata: dict[str, Any], **fields: Any) -> None:
         """A stream may end in another thread than it began in, so the destination is the one at the start."""
-        inherited = self.session._defaults.get("metadata") or {}
-        with diverted(self._diversion):
-            self.session._write(step_type, content, metadata=inherited | metadata, **fields)
+        inherited = self.session.defaults.get("metadata") or {}
+        with diverted(self.diversion):
+            self.session.write(step_type, content, metadata=inherited | metadata, **fields)
 
     def finish(self, content: Any, metadata: dict[str, Any], metrics: Any = None, **fields: Any) -> None:
         step_type = MODEL_RESULT if self._is_model else "tool_result"
@@ -175,5 +174,5 @@ class Call:
         await asyncio.sleep(0)  # As a live call would, let other tasks run.
 
     def diverge(self, why: str) -> NoReturn:
-        assert isinstance(self._diversion, Playback) and self._answer
-        self._diversion.fail(self._answer.call, why)
+        assert isinstance(self.diversion, Playback) and self.taped
+        self.diversion.fail(self.taped.call, why)

@@ -96,7 +96,7 @@ class _Tool:
         def same_tool(request: Request) -> bool:
             return request.name == self.name
 
-        request = session._requests.take(
+        request = session.requests.take(
             session.session_id, lambda each: same_tool(each) and not self._changed(each.arguments, bound), same_tool
         )
         metadata: dict[str, Any] = {"asked": passed}

@@ -17,7 +17,7 @@ from stepseal.producers.recorder.decorator import recorded_names
 from stepseal.producers.recorder.replies import Reply, read_reply, reported_results
 from stepseal.producers.recorder.requested import Request
 from stepseal.producers.recorder.results import encode_exception
-from stepseal.producers.recorder.session import Session
+from stepseal.producers.recorder.session import Writer
 
 REDACTED = "[redacted]"
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig|credential|passw", re.IGNORECASE)
@@ -29,7 +29,7 @@ _MIN_SECRET_CHARS = 6
 class Exchange:
     """Making one logs the request. `request` is of httpx or httpx2, with its body read."""
 
-    def __init__(self, session: Session, request: Any) -> None:
+    def __init__(self, session: Writer, request: Any) -> None:
         self._secrets = _secrets(request)
         self._head: dict[str, Any] | None = None
         self._body = bytearray()
@@ -119,7 +119,7 @@ class Exchange:
         call, session = self.call, self.call.session
         failed = output["status"] >= 400
         error = ": ".join(filter(None, (f"HTTP {output['status']}" if failed else None, reply.error))) or None
-        provenance = (session._defaults.get("provenance") or {}) | {"model_id": reply.model or self._model}
+        provenance = (session.defaults.get("provenance") or {}) | {"model_id": reply.model or self._model}
         blocks = {"reasoning_blocks": reply.blocks} if reply.blocks else {}
         call.finish(reply.text or error, blocks, reply.metrics, output=output, error=error, provenance=provenance)
         with suppress(InvalidInput):  # What a step can't hold is still in the reply above.
@@ -139,17 +139,17 @@ class Exchange:
                 call.requests.add(session.session_id, request)
 
     @staticmethod
-    def _log_reported_results(session: Session, body: Any) -> None:
+    def _log_reported_results(session: Writer, body: Any) -> None:
         """For a tool that is not `@recorded`, what the agent tells the model is the only word on its result.
 
         A recorded tool that is still waiting never ran, whatever the agent says, and stays unanswered.
         """
         for call_id, draft in reported_results(body).items():
-            request = session._requests.take(session.session_id, lambda each: each.tool_call_id == call_id)  # noqa: B023
+            request = session.requests.take(session.session_id, lambda each: each.tool_call_id == call_id)  # noqa: B023
             if request and request.name not in recorded_names:
                 draft["name"] = request.name
                 draft["metadata"] = {"recorder": "http", "tool": request.name, "reported": True}
-                session._write(**draft)
+                session.write(**draft)
 
     def _scrub(self, data: bytes) -> bytes:
         for secret in self._secrets:

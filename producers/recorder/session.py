@@ -19,7 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # A stack, innermost last. Each thread and task has its own, even when they share one Session.
-_open: ContextVar[tuple["Session", ...]] = ContextVar("stepseal_sessions", default=())
+_open: ContextVar[tuple["Writer", ...]] = ContextVar("stepseal_sessions", default=())
 _requested: WeakKeyDictionary[object, Requested] = WeakKeyDictionary()  # By where the steps go.
 _entered: list[None] = []  # One for each open block, in any thread: a count that needs no lock.
 
@@ -30,13 +30,30 @@ async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwar
     return await asyncio.to_thread(function, *args, **kwargs)
 
 
-def current_session() -> "Session | None":
-    sessions = _open.get()
-    return sessions[-1] if sessions else None
+def current_writer() -> "Writer | None":
+    return next(reversed(_open.get()), None)
 
 
 def any_session_open() -> bool:
     return bool(_entered)
+
+
+class Writer:
+    """A session as the recorder holds it. One made in a re-run stays in it, even where the block does not reach."""
+
+    def __init__(self, log_step: Callable[..., Receipt], defaults: dict[str, Any]) -> None:
+        self._log_step, self.defaults, self.diversion = log_step, defaults, current_diversion()
+        self.session_id: str = defaults["session_id"]
+
+    def write(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
+        with diverted(current_diversion() or self.diversion):
+            return self._log_step(step_type=step_type, content=content, **self.defaults | fields)
+
+    @property
+    def requests(self) -> Requested:
+        """Shared by every block of one session, since an agent may open one for each turn."""
+        owner: object = current_diversion() or self.diversion or getattr(self._log_step, "__self__", None) or self
+        return _requested.get(owner) or _requested.setdefault(owner, Requested())
 
 
 @documented
@@ -47,31 +64,27 @@ class Session:
     """
 
     def __init__(self, log_step: Callable[..., Receipt], session_id: str, agent_id: str, **defaults: Any) -> None:
-        self.session_id = session_id
-        self.agent_id = agent_id
-        self._log_step = log_step
-        self._defaults = {"session_id": session_id, "agent_id": agent_id, **defaults}
-        # A session made in a re-run stays in it, even in a thread that the block does not reach.
-        self._diversion = current_diversion()
+        self.session_id, self.agent_id = session_id, agent_id
+        self._writer = Writer(log_step, {"session_id": session_id, "agent_id": agent_id, **defaults})
 
     def log_step(self, step_type: StepType | str, content: Any, **fields: Unpack[StepDetails]) -> Receipt:
         """Publish a step of this session."""
-        receipt = self._write(step_type, content, **fields)
+        receipt = self._writer.write(step_type, content, **fields)
         kind, name, call_id = jsonable(step_type).lower(), fields.get("name"), fields.get("tool_call_id")
         if kind == "tool_call" and name:
-            self._requests.add(self.session_id, Request(name, call_id, jsonable(fields.get("input"))))
+            self._writer.requests.add(self.session_id, Request(name, call_id, jsonable(fields.get("input"))))
         elif kind == "tool_result":
-            self._requests.take(
+            self._writer.requests.take(
                 self.session_id, lambda each: each.tool_call_id == call_id if call_id else name in (None, each.name)
             )
         elif kind == "session_end":
-            self._requests.forget(self.session_id)
+            self._writer.requests.forget(self.session_id)
         return receipt
 
     def carry(self, function: Callable[P, T]) -> Callable[P, T]:
         """`function`, made to run inside this block, and any re-run around it, in whichever thread calls it."""
         context = copy_context()
-        context.run(_open.set, (*_open.get(), self))
+        context.run(_open.set, (*_open.get(), self._writer))
 
         @functools.wraps(function)
         def carried(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -92,7 +105,7 @@ class Session:
         return await in_thread(self.end, outcome, **fields)
 
     def __enter__(self) -> Self:
-        _open.set((*_open.get(), self))
+        _open.set((*_open.get(), self._writer))
         _entered.append(None)
         return self
 
@@ -111,19 +124,6 @@ class Session:
     def _leave(self) -> None:
         _open.set(_open.get()[:-1])
         _entered.pop()
-
-    def _write(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
-        if self._diversion is None or current_diversion() is not None:
-            return self._log_step(step_type=step_type, content=content, **self._defaults | fields)
-        with diverted(self._diversion):
-            return self._write(step_type, content, **fields)
-
-    @property
-    def _requests(self) -> Requested:
-        """Shared by every block of one session, since an agent may open one for each turn."""
-        ledger = getattr(self._log_step, "__self__", self)
-        owner = current_diversion() or self._diversion or ledger
-        return _requested.get(owner) or _requested.setdefault(owner, Requested())
 
     def _log_failure(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):

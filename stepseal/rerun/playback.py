@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Self
 
 from stepseal.core.errors import InvalidInput, StepsealError
@@ -16,7 +16,7 @@ from stepseal.producers.publishers.outgoing import Outgoing, readdressed, step_f
 from stepseal.producers.publishers.outlet import current_diversion, diverted
 from stepseal.producers.publishers.receipt import Receipt
 from stepseal.producers.recorder.calls import Answer, Playback
-from stepseal.producers.recorder.session import Session
+from stepseal.producers.recorder.session import Session, current_writer
 from stepseal.rerun.difference import FORK, describe, differences
 from stepseal.rerun.tape import Tape, Taped
 
@@ -84,7 +84,8 @@ class Player(Playback):
         self._block = block = ExitStack()
         block.enter_context(diverted(self))
         self.session.__enter__()
-        block.callback(self.session._leave)
+        self.writer = current_writer()
+        block.callback(self.session.__exit__, None, None, None)
         Playback.entered.append(self)
         block.callback(Playback.entered.remove, self)
         return self
@@ -259,5 +260,6 @@ def _title(step: RecordedStep) -> str:
 
 def _lane() -> object:
     """The task or thread that is calling. Calls from several have no fixed order."""
-    asyncio = sys.modules.get("asyncio")
-    return (asyncio and asyncio._get_running_loop() and asyncio.current_task()) or threading.get_ident()
+    with suppress(KeyError, RuntimeError):
+        return sys.modules["asyncio"].current_task() or threading.get_ident()
+    return threading.get_ident()
