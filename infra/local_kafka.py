@@ -2,6 +2,7 @@
 
 Needs Java 17+, and Maven on the first run. This process becomes the broker, so any signal
 sent to it reaches Kafka. Run it again with the same --dir to restart with the same data.
+Plug-ins, such as a topic policy, are found through CLASSPATH.
 
 One broker, with a second listener for SASL:
 
@@ -207,7 +208,7 @@ def run_broker(args: argparse.Namespace) -> NoReturn:
     # The serial collector leaves the other cores to the clients under test.
     jvm = [java, "-Xms256m", "-Xmx1g", "-XX:+UseSerialGC", "-XX:+ExitOnOutOfMemoryError"]
     jvm += ["-Djava.net.preferIPv4Stack=true", f"-Dlog4j2.configurationFile={logging.as_uri()}"]
-    jvm += ["-cp", classpath()]
+    jvm += ["-cp", os.pathsep.join(filter(None, [classpath(), os.environ.get("CLASSPATH")]))]
     if not (data / "meta.properties").exists():
         tool = ["kafka.tools.StorageTool", "format", "-t", CLUSTER_ID, "-c", str(config)]
         run_quietly([*jvm, "-XX:TieredStopAtLevel=1", *tool], f"format {data}", FORMAT_TIMEOUT_S)

@@ -100,14 +100,13 @@ class Sealer:
             self.tip = replace(self.tip, next_offset=low)
         return high
 
-    def feed(self, records: Sequence[Input]) -> list[Sealed]:
+    def feed(self, records: Iterable[Input]) -> Iterator[Sealed]:
         """Seal what the ledger doesn't cover yet. Input that was skipped on the way here is fetched first."""
-        return [self._commit(batch) for batch in _batches(self._in_order(records))]
+        return map(self._commit, _batches(self._in_order(records)))
 
     def fetch(self, end: int) -> Iterator[Sealed]:
         """Seal up to `end`, reading the steps topic directly."""
-        for batch in _batches(self._transport.read_input(self.tip.next_offset, end)):
-            yield self._commit(batch)
+        yield from map(self._commit, _batches(self._transport.read_input(self.tip.next_offset, end)))
         if self.tip.next_offset < end:  # Transaction markers take offsets.
             self.tip, self.needs_signing = replace(self.tip, next_offset=end), True
 
@@ -164,7 +163,6 @@ class Sealer:
 
     def _read_to_end(self) -> list[Entry]:
         """Fence, then bring the state up to the last checkpoint. Returns the entries after it."""
-        self.close()
         self._transport.fence()
         self._open_state()
         anchor, tail = self._state.saved.note, []
@@ -220,15 +218,17 @@ class Sealer:
             )
 
     def _open_state(self) -> None:
+        if self._db:  # It was checked when it was opened, which takes as long as the state is large.
+            self._db.rollback()
+            self._load_state(self._db)
+            return
         for last_try in (False, True):
             try:
                 self._db = sqlite3.connect(self._state_file, isolation_level=None)
                 self._db.execute("PRAGMA journal_mode = WAL")
                 self._db.execute("PRAGMA synchronous = NORMAL")  # Losing the last commits only makes it stale.
                 self._db.execute("PRAGMA cache_size = -16384")
-                self._db.execute("BEGIN IMMEDIATE")
-                self._state = SequencerState(self._db)
-                self.tip = self._state.load(self._partition, self._genesis)
+                self._load_state(self._db)
                 if self._state.is_sound():
                     return
             except (sqlite3.DatabaseError, UnicodeDecodeError, TypeError) as error:
@@ -238,6 +238,11 @@ class Sealer:
             self.close()
             for suffix in ("", "-wal", "-shm"):
                 Path(f"{self._state_file}{suffix}").unlink(missing_ok=True)
+
+    def _load_state(self, db: sqlite3.Connection) -> None:
+        db.execute("BEGIN IMMEDIATE")
+        self._state = SequencerState(db)
+        self.tip = self._state.load(self._partition, self._genesis)
 
     def _commit_state(self) -> None:
         assert self._db

@@ -24,7 +24,7 @@ class Health(NamedTuple):
 
 
 class Upkeep(Protocol):
-    def init(self, partitions: int | None, replicas: int | None) -> bool:
+    def init(self, partitions: int | None, replicas: int | None, limit_bytes: int | None = None) -> bool:
         """Create whatever is missing and check the rest. Returns whether that made a new ledger."""
 
     def resume(self) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -64,7 +65,9 @@ class LocalBroker:
 
     java_options = "-XX:TieredStopAtLevel=1"  # Too short-lived to repay the optimising compiler.
 
-    def __init__(self, dir, *, port=None, listeners=None, properties=None, node_id=1, controller_ports=None):
+    def __init__(self, dir, *, port=None, listeners=None, properties=None, node_id=1, controller_ports=None, env=None):
+        require_local_broker()
+        self.env = env or {}
         self.dir = Path(dir)
         self.port = port or free_port()
         self.address = f"{HOST}:{self.port}"
@@ -96,7 +99,7 @@ class LocalBroker:
             raise RuntimeError(f"the broker at {self.address} is already running")
         self.dir.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, SCRIPT, *map(str, self._options)]
-        env = {"JAVA_TOOL_OPTIONS": self.java_options, **os.environ}
+        env = {"JAVA_TOOL_OPTIONS": self.java_options, **os.environ, **self.env}
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
@@ -117,6 +120,14 @@ class LocalBroker:
             except subprocess.TimeoutExpired:
                 self.kill()
 
+    @contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
     def kill(self):
         """Crash the broker, as kill -9 does."""
         if self.process:
@@ -125,17 +136,16 @@ class LocalBroker:
 
 
 @contextmanager
-def local_cluster(dir, *, properties=None):
+def local_cluster(dir, *, properties=None, kind=LocalBroker):
     """Yield three ready LocalBrokers, with node ids 1 to 3. Any one of them may be killed."""
-    require_local_broker()
     ports = [free_port() for _ in range(3)]
     brokers = [
-        LocalBroker(Path(dir, f"node-{node}"), node_id=node, controller_ports=ports, properties=properties)
+        kind(Path(dir, f"node-{node}"), node_id=node, controller_ports=ports, properties=properties)
         for node in (1, 2, 3)
     ]
     with ExitStack() as stack:
         for broker in brokers:
-            stack.callback(broker.kill)
+            stack.push(broker)
             broker.launch()
         for broker in brokers:
             broker.wait_until_ready()

@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 from confluent_kafka import KafkaException, Producer
 
 from stepseal.core.errors import StepsealError
+from stepseal.core.step import MAX_STEP_BYTES
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Receipt
 from stepseal.stream.kafka import forking
-from stepseal.stream.kafka.cluster import STEPS_MESSAGE_BYTES
+from stepseal.stream.kafka.cluster import steps_message_bytes
+from stepseal.stream.kafka.deadlines import discard
+from stepseal.stream.kafka.limit import StepLimit
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.outcomes import find_outcomes
 
@@ -35,7 +38,7 @@ _REQUIRED = {
     "acks": "all",
     "message.timeout.ms": 0,  # Never expire early steps while later ones land.
     "partitioner": "murmur2_random",
-    "message.max.bytes": STEPS_MESSAGE_BYTES,
+    "message.max.bytes": steps_message_bytes(MAX_STEP_BYTES),
     "delivery.report.only.error": False,
 }
 
@@ -49,12 +52,13 @@ class _Delivered(NamedTuple):
 class KafkaPublisher:
     """Once a step has failed for good, every later call raises: success never covers a hole."""
 
-    def __init__(self, log: KafkaLog, flush_at_exit: bool = True) -> None:
+    def __init__(self, log: KafkaLog, flush_at_exit: bool = True, limit: StepLimit | None = None) -> None:
         self._log = log
         self._cluster = log.cluster
         self._topic = log.cluster.steps_topic
         self._flushes_at_exit = flush_at_exit
         self._written: dict[int, int] = {}
+        self._limit = limit or StepLimit(log.cluster)
         self._reset()
         forking.owners.add(self)
 
@@ -69,6 +73,8 @@ class KafkaPublisher:
         self._failure: StepsealError | None = None
 
     def publish(self, steps: Sequence[Outgoing], partition: int | None = None) -> list[Receipt]:
+        for step in steps:
+            self._limit.check(len(step.body))
         producer = self._producer
         if producer is None:
             producer = self._start()
@@ -152,12 +158,11 @@ class KafkaPublisher:
 
     def abandon(self) -> None:
         """Drop whatever is still queued. The next step gets a new producer."""
-        producer = self._producer
+        producers = [] if self._producer is None else [self._producer]
         if self._at_exit:
             self._at_exit.cancel()
         self._reset()
-        if producer is not None:
-            producer.purge()
+        discard(producers)
 
     def leave_clients(self) -> Any:
         producer = self._producer  # What the parent queued is the parent's to deliver.

@@ -1,15 +1,22 @@
 """What an operator does with an embedded log."""
 
+import sqlite3
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 
 from stepseal.core.entry import parse_header
 from stepseal.core.errors import ConfigurationError
+from stepseal.files import lock, publish, sync
+from stepseal.stream import backup
 from stepseal.stream.embedded.log import EmbeddedLog
-from stepseal.stream.upkeep import NEEDS_KAFKA, Activity, Health
+from stepseal.stream.log import Run
+from stepseal.stream.upkeep import Activity, Health
 
-_KAFKA_OPTIONS = "--partitions, --replicas and --resume are for kafka:// ledgers"
+_KAFKA_OPTIONS = "--partitions, --replicas, --max-step-size and --resume are for kafka:// ledgers"
+_SCHEMA = Path(__file__).parent / "sql" / "schema.sql"
+_IN_USE = "there is a ledger here already: restore into another folder, or move its ledger.db* files away first"
 
 
 class EmbeddedUpkeep:
@@ -19,8 +26,8 @@ class EmbeddedUpkeep:
     def mend(self) -> None:
         self._log.mend_cache()
 
-    def init(self, partitions: int | None, replicas: int | None) -> bool:
-        if {partitions, replicas} - {None, 1}:
+    def init(self, partitions: int | None, replicas: int | None, limit_bytes: int | None = None) -> bool:
+        if {partitions, replicas} - {None, 1} or limit_bytes:
             raise ConfigurationError(_KAFKA_OPTIONS)
         return False  # Opening it made it.
 
@@ -37,7 +44,46 @@ class EmbeddedUpkeep:
         return Health([Activity(size, received_ms(size - 1), size - earlier)], None, [])
 
     def back_up(self, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
-        raise ConfigurationError(f"{NEEDS_KAFKA} is saved with `sqlite3 ledger.db '.backup FILE'`")
+        return backup.back_up(self._log, path, progress)
 
     def restore(self, path: Path, replicas: int | None, progress: Callable[[int], None]) -> int:
-        raise ConfigurationError(f"{NEEDS_KAFKA} is restored by putting its ledger.db and keys in an empty folder")
+        raise ConfigurationError(_IN_USE)
+
+
+def restore(folder: Path, path: Path, progress: Callable[[int], None]) -> int:
+    """Make a ledger in a folder that has none, all at once. Returns how many entries it holds."""
+    file, draft = folder / "ledger.db", folder / "ledger.new"
+    with backup.checked(path) as saved:
+        if saved.genesis.partitions != 1:
+            raise ConfigurationError(f"{path} has {saved.genesis.partitions} partitions, so only Kafka can hold it")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with lock(folder / "create.lock"):
+                if any(folder.glob("ledger.db*")):  # SQLite would replay a write-ahead log that was left behind.
+                    raise ConfigurationError(f"{folder}: {_IN_USE}")
+                try:
+                    draft.unlink(missing_ok=True)
+                    _fill(draft, next(saved.partitions)[1], progress)
+                    publish(draft, file)
+                finally:
+                    draft.unlink(missing_ok=True)
+            sync(folder.parent)
+        except (OSError, sqlite3.Error) as error:
+            raise ConfigurationError(f"can't create a ledger in {folder}: {error}") from None
+    return saved.entries
+
+
+def _fill(file: Path, runs: Iterable[Run], progress: Callable[[int], None]) -> None:
+    with closing(sqlite3.connect(file)) as db:
+        db.execute("PRAGMA journal_mode = OFF")  # A draft that fails is thrown away.
+        db.executescript(_SCHEMA.read_text("utf-8"))
+        size = 0
+        for run in runs:
+            if run.entries:  # Kafka signs the same entries again whenever a worker starts.
+                rows = ((index, entry.header, entry.body) for index, entry in enumerate(run.entries, size))
+                db.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
+                size += len(run.entries)
+                db.execute("INSERT INTO checkpoints VALUES (?, ?, ?)", (size, run.next_offset, run.note))
+                progress(len(run.entries))
+        db.commit()
+        db.execute("PRAGMA journal_mode = WAL")

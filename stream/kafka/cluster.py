@@ -10,16 +10,32 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException
 
 from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound, StepsealError
-from stepseal.core.step import MAX_STEP_BYTES
 
-# An entry is a step plus its header, so the entries topic must take more than the steps topic does.
-STEPS_MESSAGE_BYTES = MAX_STEP_BYTES + 2**19
-ENTRIES_MESSAGE_BYTES = MAX_STEP_BYTES + 2**20
+MIN_LIMIT_BYTES = 960 * 2**10  # The smallest step limit. Both topics then fit in 1 MiB, and take a client's batches.
 
 _URL = re.compile(r"kafka://([^/@\s]+)/([A-Za-z0-9._-]{1,200})/?")
 _UNKNOWN_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC)
+_MISCONFIGURED = (
+    KafkaError._INVALID_ARG,
+    KafkaError.POLICY_VIOLATION,
+    KafkaError.INVALID_CONFIG,
+    KafkaError.MSG_SIZE_TOO_LARGE,
+)
 _client_logger = logging.getLogger("stepseal.librdkafka")
 _client_logger.addHandler(logging.NullHandler())
+
+
+def steps_message_bytes(limit_bytes: int) -> int:
+    return limit_bytes + limit_bytes // 32
+
+
+def entries_message_bytes(limit_bytes: int) -> int:
+    """An entry is a step plus its header, so the entries topic must take more than the steps topic does."""
+    return limit_bytes + limit_bytes // 16
+
+
+def limit_within(steps_message_bytes: int) -> int:
+    return -(-steps_message_bytes * 32 // 33)
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,9 @@ class Cluster:
             # Bootstrapping again leaves a dead coordinator cached, and the next commit waits on it for ever
             # (librdkafka #5511). These producers are replaced after any error, so they don't need it.
             tuning = {"metadata.recovery.strategy": "none", **tuning}
+        if "group.id" in required:
+            # It is for producers, but a consumer refuses to start if it is over `fetch.max.bytes`.
+            required = {"message.max.bytes": 1_000_000, **required}
         return {
             "client.id": "stepseal",
             "reconnect.backoff.max.ms": 1000,
@@ -89,7 +108,7 @@ class Cluster:
     def explain(self, error: KafkaError) -> StepsealError:
         if error.code() in _UNKNOWN_TOPIC:
             return NotFound(f"there is no ledger at {self}; check the name, or run `stepseal init`")
-        if error.code() == KafkaError._INVALID_ARG or "AUTHORIZATION_FAILED" in error.name():
+        if error.code() in _MISCONFIGURED or "AUTHORIZATION_FAILED" in error.name():
             return ConfigurationError(f"{self}: {error.str()}")
         return self.unavailable(error.str())
 

@@ -4,9 +4,8 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import wait
-from contextlib import closing, contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from confluent_kafka import (
     Consumer,
@@ -17,7 +16,7 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType
 
 from stepseal.core.control import Keyring
 from stepseal.core.entry import Entry
@@ -25,10 +24,15 @@ from stepseal.core.errors import IntegrityError, LogUnavailable, NotFound
 from stepseal.retries import poll, retry
 from stepseal.stream.kafka import forking
 from stepseal.stream.kafka.cluster import Cluster
+from stepseal.stream.kafka.deadlines import answer, discard, within
 from stepseal.stream.kafka.records import runs
 from stepseal.stream.log import Run
 
+if TYPE_CHECKING:
+    from stepseal.stream.kafka.input import InputReader
+
 _ATTEMPT_S = 10.0
+_IDLE_CONSUMERS = 4
 _RETRY_S = 0.2
 
 _CONSUMER_TUNING = {
@@ -38,6 +42,7 @@ _CONSUMER_TUNING = {
     "fetch.error.backoff.ms": 50,
     "queued.max.messages.kbytes": 16384,
     "fetch.max.bytes": 4 * 2**20,
+    "max.partition.fetch.bytes": 2**18,  # The client unpacks a fetch whole, and LZ4 can grow 255 times.
 }
 
 
@@ -55,7 +60,9 @@ class KafkaLog:
         self._keyring: Keyring | None = None
         self._lock = threading.Lock()
         self._admin: AdminClient | None = None
-        self._idle: dict[bool, list[Consumer]] = {True: [], False: []}
+        self._idle: list[Consumer] = []
+        self._input: InputReader | None = None
+        self._group_metadata: Any = None
         forking.owners.add(self)
 
     def keyring(self) -> Keyring:
@@ -93,7 +100,7 @@ class KafkaLog:
         end = poll(later_end, min(self.cluster.timeout_s, _ATTEMPT_S) if position else 0, _RETRY_S)
         if not position:  # Start at what is left, so that a deleted head shows as a gap.
             (position,) = self.offsets(topic, [partition], OffsetSpec.earliest())
-        return runs(self.messages(topic, partition, position, end))
+        return runs(self.messages(partition, position, end))
 
     def stored(self, indexes: Sequence[int]) -> Sequence[Entry | None]:
         return []
@@ -114,22 +121,22 @@ class KafkaLog:
                 return signed[-1] if signed else None
             back *= 8
 
-    def messages(self, topic: str, partition: int, start: int, end: int) -> Iterator[Message]:
-        """Records in [start, end). The ledger is read committed; the steps topic as Faust reads it."""
-        deadline = time.monotonic() + self.cluster.timeout_s
+    def messages(self, partition: int, start: int, end: int) -> Iterator[Message]:
+        """The committed records of the entries topic in [start, end)."""
+        topic, deadline = self.cluster.entries_topic, time.monotonic() + self.cluster.timeout_s
         while start < end:
             with self.cluster.errors(), suppress(_Stalled):
-                for message in self._consume(topic, partition, start, end):
-                    start, deadline = (message.offset() or 0) + 1, 0
+                for message in self._consume(partition, start, end, min(deadline - time.monotonic(), _ATTEMPT_S)):
+                    start = (message.offset() or 0) + 1
                     yield message
+                    deadline = time.monotonic() + self.cluster.timeout_s
                 return
-            deadline = deadline or time.monotonic() + self.cluster.timeout_s
             if time.monotonic() >= deadline:
                 raise self.cluster.unavailable(f"timed out reading {topic}")
 
-    def _consume(self, topic: str, partition: int, start: int, end: int) -> Iterator[Message]:
-        patience_s = min(self.cluster.timeout_s, _ATTEMPT_S)
-        with self._consumer(committed=topic == self.cluster.entries_topic) as consumer:
+    def _consume(self, partition: int, start: int, end: int, patience_s: float) -> Iterator[Message]:
+        topic = self.cluster.entries_topic
+        with self._consumer() as consumer:
             consumer.assign([TopicPartition(topic, partition, start)])
             deadline = time.monotonic() + patience_s
             while time.monotonic() < deadline:
@@ -161,8 +168,10 @@ class KafkaLog:
         attempts = itertools.count()
 
         def request(admin: AdminClient, wait_s: float) -> Any:
+            until = time.monotonic() + wait_s
             if next(attempts):  # A topic that doesn't exist only looks as if it had no leader.
                 _results(admin.describe_topics(TopicCollection([topic]), request_timeout=wait_s), wait_s)
+            wait_s = max(until - time.monotonic(), 0.1)
             futures = admin.list_offsets(asked, isolation_level=level, request_timeout=wait_s)
             found = [each.offset for each in _results(futures, wait_s).values()]
             if min(found) < 0 and spec in (OffsetSpec.earliest(), OffsetSpec.latest()):
@@ -176,6 +185,15 @@ class KafkaLog:
         return self.ask(lambda admin, wait_s: admin.describe_topics(TopicCollection([topic]), request_timeout=wait_s))[
             topic
         ]
+
+    def topic_settings(self, topic: str) -> dict[str, str]:
+        """Managed clusters leave some out."""
+        resource = ConfigResource(ResourceType.TOPIC, topic)
+        found = self.ask(lambda admin, wait_s: admin.describe_configs([resource], request_timeout=wait_s))[resource]
+        return {name: entry.value for name, entry in found.items() if entry.value is not None}
+
+    def brokers(self) -> int:
+        return len(self.ask(lambda admin, wait_s: admin.describe_cluster(request_timeout=wait_s)).nodes)
 
     def ask(self, request: Callable[[AdminClient, float], Any]) -> Any:
         """Make an admin request that is safe to repeat, until it is answered or time is up."""
@@ -194,9 +212,8 @@ class KafkaLog:
                 self.cluster.reached()
                 return answer
             except LogUnavailable:
-                with self._lock:  # An admin client goes on asking a partition's old leader, so take a new one.
-                    self._admin = None if self._admin is admin else self._admin
-                self._close_idle()
+                if self._admin is admin:  # It goes on asking a partition's old leader.
+                    self.reconnect()
                 raise
 
         return retry(attempt, LogUnavailable, self.cluster.timeout_s, _RETRY_S)
@@ -208,50 +225,71 @@ class KafkaLog:
                 self._admin = AdminClient(self.cluster.config({}, {}))
             return self._admin
 
-    def close(self) -> None:
-        self._close_idle()
-        self._admin = None
+    @property
+    def input(self) -> "InputReader":
+        from stepseal.stream.kafka.input import InputReader  # Most programs never read the steps topic.
 
-    def _close_idle(self) -> None:
         with self._lock:
-            idle, self._idle = self._idle, {True: [], False: []}
-        for consumer in itertools.chain(*idle.values()):  # Outside the lock, because closing can block.
-            consumer.close()
+            self._input = self._input or InputReader(self.cluster)
+            return self._input
+
+    def reconnect(self) -> None:
+        """Later calls get new clients, because these may have stale leaders or dead connections."""
+        with self._lock:
+            clients: list[Any] = [*self._idle, self._admin] if self._admin is not None else self._idle
+            self._idle, self._admin = [], None
+        discard(clients)
+
+    def close(self) -> None:
+        self.reconnect()
+        with self._lock:
+            reader, self._input = self._input, None
+        if reader:
+            reader.close()
 
     def group_metadata(self) -> Any:
         """Of the workers' group, but of no member: Faust does the joining, and the producer the fencing."""
-        with self._outside_group() as consumer:
-            return consumer.consumer_group_metadata()
+        if self._group_metadata is None:
+            self._group_metadata = self._outside_group(Consumer.consumer_group_metadata, self.cluster.timeout_s)
+        return self._group_metadata
 
     def group_offsets(self) -> list[int]:
         """What lag tools see; negative where nothing is committed."""
         # Not through the admin client: librdkafka crashes there when the group's coordinator is not ready.
-        topic = self.cluster.steps_topic
+        topic, deadline = self.cluster.steps_topic, time.monotonic() + self.cluster.timeout_s
         asked = [TopicPartition(topic, each.id) for each in self.describe(topic).partitions]
 
         def attempt() -> list[int]:
-            with self._outside_group() as consumer:
-                return [each.offset for each in consumer.committed(asked, self.cluster.timeout_s)]
+            wait_s = max(deadline - time.monotonic(), 0.1)
+            return [each.offset for each in self._outside_group(lambda client: client.committed(asked, wait_s), wait_s)]
 
-        return retry(attempt, LogUnavailable, self.cluster.timeout_s, _RETRY_S)  # A new coordinator refuses at first.
+        return retry(
+            attempt, LogUnavailable, deadline - time.monotonic(), _RETRY_S
+        )  # A new coordinator refuses at first.
+
+    def _outside_group(self, call: Callable[[Consumer], Any], wait_s: float) -> Any:
+        with self.cluster.errors():
+            consumer = Consumer(self.cluster.config({}, {"group.id": self.cluster.group, "enable.auto.commit": False}))
+
+            def call_and_close() -> Any:
+                try:
+                    return call(consumer)
+                finally:
+                    discard([consumer])
+
+            return within(wait_s, call_and_close)
 
     @contextmanager
-    def _outside_group(self) -> Iterator[Consumer]:
-        config = self.cluster.config({}, {"group.id": self.cluster.group, "enable.auto.commit": False})
-        with self.cluster.errors(), closing(Consumer(config)) as consumer:
-            yield consumer
-
-    @contextmanager
-    def _consumer(self, committed: bool) -> Iterator[Consumer]:
+    def _consumer(self) -> Iterator[Consumer]:
         with self._lock:
-            consumer = self._idle[committed].pop() if self._idle[committed] else None
+            consumer = self._idle.pop() if self._idle else None
         if consumer is None:
             required = {
                 "group.id": f"{self.cluster.name}.readers",  # Required by the client; never joined.
                 "enable.auto.commit": False,
                 "enable.partition.eof": True,
                 "auto.offset.reset": "error",
-                "isolation.level": "read_committed" if committed else "read_uncommitted",
+                "isolation.level": "read_committed",
             }
             consumer = Consumer(self.cluster.config(_CONSUMER_TUNING, required))
         sound = True
@@ -261,22 +299,21 @@ class KafkaLog:
             sound = False
             raise
         finally:
-            if sound:
+            if sound and len(self._idle) < _IDLE_CONSUMERS:
                 consumer.unassign()
                 with self._lock:
-                    self._idle[committed].append(consumer)
+                    self._idle.append(consumer)
             else:
-                consumer.close()
+                discard([consumer])
 
     def leave_clients(self) -> Any:
-        clients = self._admin, self._idle
-        self._lock, self._admin, self._idle = threading.Lock(), None, {True: [], False: []}
+        clients = self._admin, self._idle, self._input
+        self._lock, self._admin, self._idle, self._input = threading.Lock(), None, [], None
         return clients
 
 
 def _results(futures: Any, wait_s: float) -> Any:
-    several = isinstance(futures, dict)
-    # The client's own timeout is not to be relied on while leaders change.
-    if wait(futures.values() if several else [futures], wait_s + 1).not_done:
-        raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
-    return {key: future.result() for key, future in futures.items()} if several else futures.result()
+    if not isinstance(futures, dict):
+        return answer(futures, wait_s)
+    deadline = time.monotonic() + wait_s
+    return {key: answer(future, deadline - time.monotonic()) for key, future in futures.items()}

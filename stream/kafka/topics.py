@@ -1,22 +1,26 @@
 """Creating a ledger's topics, and refusing ones that would lose steps."""
 
+import logging
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
-from confluent_kafka import KafkaError
-from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, ResourceType
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import NewTopic, OffsetSpec
 
 from stepseal.core.control import Control, Keyring
-from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
+from stepseal.core.errors import ConfigurationError, InvalidInput, LogUnavailable, NotFound
+from stepseal.core.step import MAX_STEP_BYTES
 from stepseal.retries import poll, retry
-from stepseal.stream.kafka.cluster import ENTRIES_MESSAGE_BYTES, STEPS_MESSAGE_BYTES
+from stepseal.stream.kafka.cluster import MIN_LIMIT_BYTES, entries_message_bytes, steps_message_bytes
+from stepseal.stream.kafka.deadlines import answer
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.records import checkpoint_value, entry_value
 from stepseal.stream.kafka.transport import KafkaTransport, now_ms, transactional_producer
 from stepseal.stream.keys import KeyFolder, genesis_entry
 from stepseal.stream.sealer import Sealer
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_PARTITIONS = 4
 
@@ -28,11 +32,23 @@ _BOTH = {
 _STEPS = _BOTH
 _ENTRIES = {**_BOTH, "retention.ms": "-1", "retention.bytes": "-1"}
 _STEPS_RETENTION_MS = 30 * 86_400_000
+_SIZE, _IN_SYNC = "max.message.bytes", "min.insync.replicas"
+# Where a cluster forbids setting these, its own values often do. They are checked afterwards.
+_OPTIONAL = (*_BOTH, _IN_SYNC)
+_REFUSED = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)
 
 
-def init(log: KafkaLog, keys: KeyFolder, partitions: int | None = None, replicas: int | None = None) -> bool:
+def init(
+    log: KafkaLog,
+    keys: KeyFolder,
+    partitions: int | None = None,
+    replicas: int | None = None,
+    limit_bytes: int | None = None,
+) -> bool:
     """Create whatever is missing and check the rest. Returns whether the ledger is new."""
     cluster = log.cluster
+    if limit_bytes is not None and not MIN_LIMIT_BYTES <= limit_bytes <= MAX_STEP_BYTES:
+        raise InvalidInput(f"the step limit must be from {MIN_LIMIT_BYTES // 2**10} KiB to 16 MiB")
     try:
         keyring = log.keyring()
     except NotFound:
@@ -40,15 +56,20 @@ def init(log: KafkaLog, keys: KeyFolder, partitions: int | None = None, replicas
     else:
         if partitions not in (None, keyring.partitions):
             raise ConfigurationError(f"{cluster} has {keyring.partitions} partitions, fixed when it was created")
+        if limit_bytes not in (None, keyring.max_step_bytes):
+            raise ConfigurationError(
+                f"{cluster} takes steps of {keyring.max_step_bytes:,} bytes, fixed when it was created"
+            )
         check(log)
         return False
 
-    count = create(log, partitions, replicas)
+    limit_bytes = limit_bytes or MAX_STEP_BYTES
+    count = create(log, partitions, replicas, limit_bytes)
     with cluster.errors():
         producer = transactional_producer(cluster, f"{cluster.group}.init")
         if any(next(log.read(partition), None) for partition in range(count)):
             return False  # Another init got there first.
-        keyring = keys.create_genesis(count, str(log.describe(cluster.steps_topic).topic_id))
+        keyring = keys.create_genesis(count, str(log.describe(cluster.steps_topic).topic_id), limit_bytes)
         producer.begin_transaction()
         for partition in range(count):
             entry, tip = genesis_entry(keyring, partition, now_ms())
@@ -63,20 +84,21 @@ def init(log: KafkaLog, keys: KeyFolder, partitions: int | None = None, replicas
     return True
 
 
-def create(log: KafkaLog, partitions: int | None, replicas: int | None) -> int:
+def create(log: KafkaLog, partitions: int | None, replicas: int | None, limit_bytes: int = MAX_STEP_BYTES) -> int:
     """Make whichever topics are missing, and check them. Returns their partition count."""
-    count = _create_topics(log, partitions, replicas)
-    _check_topics(log, count)
+    count = _create_topics(log, partitions, replicas, limit_bytes)
+    _check_topics(log, count, limit_bytes, None)
     return count
 
 
-def check(log: KafkaLog) -> Keyring:
+def check(log: KafkaLog, unknown: list[str] | None = None) -> Keyring:
+    """Raises for topics that would lose steps. Given `unknown`, this adds to it what the cluster would not tell."""
     try:
         keyring = log.keyring()
     except NotFound:
         _refuse_lost_ledger(log)
         raise
-    _check_topics(log, keyring.partitions)
+    _check_topics(log, keyring.partitions, keyring.max_step_bytes, unknown)
     return keyring
 
 
@@ -87,7 +109,7 @@ def resume(log: KafkaLog, keys: KeyFolder) -> list[str]:
     """
     genesis = log.keyring()
     root = keys.require(genesis.root)
-    create(log, genesis.partitions, None)
+    create(log, genesis.partitions, None, genesis.max_step_bytes)
     recorded = []
     for partition in range(genesis.partitions):
         transport = KafkaTransport(log, partition)
@@ -128,37 +150,62 @@ def _refuse_lost_ledger(log: KafkaLog) -> None:
         )
 
 
-def _create_topics(log: KafkaLog, partitions: int | None, replicas: int | None) -> int:
+def _create_topics(log: KafkaLog, partitions: int | None, replicas: int | None, limit_bytes: int) -> int:
     cluster = log.cluster
-    if partitions is None:
-        try:
-            partitions = len(log.describe(cluster.steps_topic).partitions)
-        except NotFound:
-            partitions = DEFAULT_PARTITIONS
-    if replicas is None:
-        replicas = min(3, len(log.ask(lambda admin, wait_s: admin.describe_cluster(request_timeout=wait_s)).nodes))
-    configs = {
+    missing = {
         cluster.steps_topic: {
             **_STEPS,
             "retention.ms": str(_STEPS_RETENTION_MS),
-            "max.message.bytes": str(STEPS_MESSAGE_BYTES),
+            _SIZE: str(steps_message_bytes(limit_bytes)),
         },
-        cluster.entries_topic: {**_ENTRIES, "max.message.bytes": str(ENTRIES_MESSAGE_BYTES)},
+        cluster.entries_topic: {**_ENTRIES, _SIZE: str(entries_message_bytes(limit_bytes))},
     }
-    in_sync = {"min.insync.replicas": str(min(2, replicas))}
-    topics = [NewTopic(name, partitions, replicas, config=config | in_sync) for name, config in configs.items()]
-    admin = log.admin
-    for name, future in admin.create_topics(topics, request_timeout=cluster.timeout_s).items():
-        try:
-            error = future.exception(cluster.timeout_s + 1)
-        except TimeoutError:
-            raise cluster.unavailable(f"timed out creating {name}") from None
-        if error and error.args[0].code() == KafkaError.INVALID_REPLICATION_FACTOR:
-            raise ConfigurationError(f"{error.args[0].str()} Lower --replicas.")
-        if error and error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-            raise cluster.explain(error.args[0])
+    for name in list(missing):
+        with suppress(NotFound):
+            count = len(log.describe(name).partitions)
+            partitions = partitions or count
+            del missing[name]
+    partitions, replicas = partitions or DEFAULT_PARTITIONS, replicas or min(3, log.brokers())
+    in_sync = {_IN_SYNC: str(min(2, replicas))}
+    # Both are tried first, so that a refusal leaves nothing behind.
+    for topic in [_allowed(log, name, partitions, replicas, config | in_sync) for name, config in missing.items()]:
+        if error := _request(log, topic, validate_only=False):
+            raise cluster.explain(error)
+    for name in (cluster.steps_topic, cluster.entries_topic):
         _await_leaders(log, name)
     return partitions
+
+
+def _allowed(log: KafkaLog, name: str, partitions: int, replicas: int, config: dict[str, str]) -> NewTopic:
+    """The topic, less any optional settings that the cluster forbids."""
+    reasons: list[str] = []
+    while error := _request(log, NewTopic(name, partitions, replicas, config=config), validate_only=True):
+        if error.code() == KafkaError.INVALID_REPLICATION_FACTOR:
+            raise ConfigurationError(f"{error.str()} Lower --replicas.")
+        if error.code() not in _REFUSED:
+            raise log.cluster.explain(error)
+        reasons.append(error.str())
+        named = [setting for setting in config if setting in error.str()]
+        if not (dropped := [setting for setting in named or config if setting in _OPTIONAL]):
+            cure = "Make the topics yourself, as docs/kafka.md lists them"
+            if _SIZE in named or not named:
+                cure += ", or if messages are capped, give `stepseal init` a --max-step-size an eighth under the cap"
+            raise ConfigurationError(
+                f"the cluster refuses to create {name}: {'; '.join(dict.fromkeys(reasons))}. {cure}"
+            )
+        config = {setting: value for setting, value in config.items() if setting not in dropped}
+    return NewTopic(name, partitions, replicas, config=config)
+
+
+def _request(log: KafkaLog, topic: NewTopic, validate_only: bool) -> KafkaError | None:
+    admin, wait_s = log.admin, log.cluster.timeout_s
+    (future,) = admin.create_topics([topic], request_timeout=wait_s, validate_only=validate_only).values()
+    try:
+        answer(future, wait_s)
+    except KafkaException as failure:
+        error: KafkaError = failure.args[0]
+        return None if error.code() == KafkaError.TOPIC_ALREADY_EXISTS else error
+    return None
 
 
 def _await_leaders(log: KafkaLog, topic: str) -> None:
@@ -168,33 +215,42 @@ def _await_leaders(log: KafkaLog, topic: str) -> None:
     retry(ends, (NotFound, LogUnavailable), log.cluster.timeout_s, 0.05)
 
 
-def _configuration(log: KafkaLog, topic: str) -> Any:
-    resource = ConfigResource(ResourceType.TOPIC, topic)
-    return log.ask(lambda admin, wait_s: admin.describe_configs([resource], request_timeout=wait_s))[resource]
-
-
-def _check_topics(log: KafkaLog, partitions: int) -> None:
+def _check_topics(log: KafkaLog, partitions: int, limit_bytes: int, unknown: list[str] | None) -> None:
     cluster, problems = log.cluster, []
     for topic, required, least_bytes in (
-        (cluster.steps_topic, _STEPS, STEPS_MESSAGE_BYTES),
-        (cluster.entries_topic, _ENTRIES, ENTRIES_MESSAGE_BYTES),
+        (cluster.steps_topic, _STEPS, steps_message_bytes(limit_bytes)),
+        (cluster.entries_topic, _ENTRIES, entries_message_bytes(limit_bytes)),
     ):
         try:
-            count = len(log.describe(topic).partitions)
+            replicas = [len(each.replicas) for each in log.describe(topic).partitions]
         except NotFound:
             cure = "`stepseal init --resume`" if topic == cluster.steps_topic else "`stepseal restore`"
             raise ConfigurationError(f"the topic {topic} was deleted; {cure} makes it again") from None
-        if count != partitions:
+        if (count := len(replicas)) != partitions:
             cure = "delete it and run `stepseal init --resume`, which records that its unsealed steps are lost"
             if topic == cluster.entries_topic:
                 cure = "run `stepseal backup`, delete the topic, and run `stepseal restore`"
             problems.append(f"{topic} has {count} partitions, but the ledger has {partitions}: {cure}")
-        found = _configuration(log, topic)
-        wrong = {name: value for name, value in required.items() if found[name].value != value}
-        if int(found["max.message.bytes"].value) < least_bytes:
-            wrong["max.message.bytes"] = str(least_bytes)
+        try:
+            found = log.topic_settings(topic)
+        except ConfigurationError:
+            refused = f"the settings of {topic}: that needs DescribeConfigs on it"
+            if unknown is None:
+                raise ConfigurationError(f"can't check {refused}") from None
+            unknown.append(refused)
+            continue
+        # With one replica in sync, a step that was acknowledged is lost with its broker.
+        least = {_SIZE: least_bytes, _IN_SYNC: min(2, *replicas)}
+        if omitted := [name for name in (*required, *least) if name not in found]:
+            what = f"{', '.join(omitted)} of {topic}: the cluster does not say"
+            if unknown is None:
+                logger.warning("can't check %s", what)
+            else:
+                unknown.append(what)
+        wrong = {name: value for name, value in required.items() if found.get(name, value) != value}
+        wrong |= {name: str(value) for name, value in least.items() if int(found.get(name, value)) < value}
         if wrong:
-            has = ", ".join(f"{name}={found[name].value}" for name in wrong)
+            has = ", ".join(f"{name}={found[name]}" for name in wrong)
             wanted = ",".join(f"{name}={value}" for name, value in wrong.items())
             problems.append(
                 f"{topic} has {has}, which can lose or misdate records: run "

@@ -7,11 +7,16 @@ from typing import Any
 from confluent_kafka import Message, Producer, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
-from stepseal.stream.kafka.cluster import ENTRIES_MESSAGE_BYTES, Cluster
+from stepseal.core.step import MAX_STEP_BYTES
+from stepseal.stream.kafka.batches import Reserve
+from stepseal.stream.kafka.cluster import Cluster, entries_message_bytes
+from stepseal.stream.kafka.deadlines import discard, within
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.records import checkpoint_value, entry_value, runs
 from stepseal.stream.log import Run
 from stepseal.stream.sequencer import Record
+
+_SLOWEST_BYTES_PER_S = 2**20  # A large commit is given longer, or a slow link would never carry it.
 
 
 def transactional_producer(cluster: Cluster, transactional_id: str) -> Producer:
@@ -21,32 +26,36 @@ def transactional_producer(cluster: Cluster, transactional_id: str) -> Producer:
         "transactional.id": transactional_id,
         "enable.idempotence": True,
         "acks": "all",
-        "message.max.bytes": ENTRIES_MESSAGE_BYTES,
+        "message.max.bytes": entries_message_bytes(MAX_STEP_BYTES),
         "batch.size": 1_000_000,
         "queue.buffering.max.messages": 100_000,
         "queue.buffering.max.kbytes": 2**18,
     }
     producer = Producer(cluster.config(tuning, required))
-    # Otherwise the first record waits for librdkafka's once-a-second scan for unknown topics.
-    producer.list_topics(cluster.entries_topic, cluster.timeout_s)
-    producer.init_transactions(cluster.timeout_s)
+    try:
+        # Otherwise the first record waits for librdkafka's once-a-second scan for unknown topics.
+        within(cluster.timeout_s, producer.list_topics, cluster.entries_topic, cluster.timeout_s)
+        within(cluster.timeout_s, producer.init_transactions, cluster.timeout_s)
+    except BaseException:
+        discard([producer])
+        raise
     return producer
 
 
 class KafkaTransport:
-    def __init__(self, log: KafkaLog, partition: int) -> None:
+    def __init__(self, log: KafkaLog, partition: int, reserve: Reserve = lambda _: None) -> None:
+        self._reserve = reserve
         self._log = log
         self._cluster = log.cluster
         self._partition = partition
         self._producer: Producer | None = None
         self._end = 0
-        self._group_metadata = log.group_metadata()
 
     def fence(self) -> None:
         self.close()
         with self._cluster.errors():
             self._producer = transactional_producer(self._cluster, f"{self._cluster.group}.{self._partition}")
-            self._end = self._find_end(self._producer)
+            self._end = within(self._cluster.timeout_s, self._find_end, self._producer)
 
     def _find_end(self, producer: Producer) -> int:
         """By writing a record and aborting it. Asking may get a stale leader's answer, and that would fork."""
@@ -67,7 +76,7 @@ class KafkaTransport:
     def read_ledger(self, position: int) -> Iterator[Run]:
         topic, partition = self._cluster.entries_topic, self._partition
         (start,) = self._log.offsets(topic, [partition], OffsetSpec.earliest())
-        return runs(self._log.messages(topic, partition, max(start, position), self._end))
+        return runs(self._log.messages(partition, max(start, position), self._end))
 
     def input_topic_id(self) -> str:
         return str(self._log.describe(self._cluster.steps_topic).topic_id)
@@ -78,18 +87,20 @@ class KafkaTransport:
         return low, high
 
     def read_input(self, start: int, end: int) -> Iterator[Record]:
-        for message in self._log.messages(self._cluster.steps_topic, self._partition, start, end):
-            yield Record(message.offset() or 0, message.timestamp()[1], message.key(), message.value())
+        for batch in self._log.input.batches(self._partition, start, end):
+            yield from (record for record in batch.records(self._reserve) if start <= record.offset < end)
 
     def commit(self, runs: Sequence[Run], next_offset: int) -> int:
         producer, cluster, partition = self._producer, self._cluster, self._partition
         assert producer is not None
-        checkpoints: list[Message] = []
+        group, checkpoints = self._log.group_metadata(), list[Message]()
+        size_bytes = sum([len(entry.body) for run in runs for entry in run.entries])
+        wait_s = cluster.timeout_s + size_bytes / _SLOWEST_BYTES_PER_S
 
         def delivered(_error: Any, message: Message) -> None:  # A failed delivery fails the commit.
             checkpoints.append(message)
 
-        with cluster.errors():
+        def transact() -> None:
             producer.begin_transaction()
             produce, topic = producer.produce, cluster.entries_topic
             for run in runs:
@@ -98,14 +109,17 @@ class KafkaTransport:
                 if run.note:
                     produce(topic, checkpoint_value(run.note, run.next_offset), None, partition, delivered)
             offsets = [TopicPartition(cluster.steps_topic, partition, next_offset)]
-            producer.send_offsets_to_transaction(offsets, self._group_metadata, cluster.timeout_s)
-            producer.commit_transaction(cluster.timeout_s)
+            producer.send_offsets_to_transaction(offsets, group, wait_s)
+            producer.commit_transaction(wait_s)
+
+        with cluster.errors():
+            within(wait_s, transact)  # If this is left behind, the next `fence` settles it.
         return (checkpoints[-1].offset() or 0) if checkpoints else 0
 
     def close(self) -> None:
-        if self._producer is not None:
-            self._producer.purge()
-            self._producer = None
+        producers, self._producer = [self._producer], None
+        if producers[0] is not None:
+            discard(producers)
 
 
 def now_ms() -> int:

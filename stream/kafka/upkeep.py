@@ -1,14 +1,16 @@
 """What an operator does with a log on Kafka."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from confluent_kafka import ConsumerGroupState
 from confluent_kafka.admin import OffsetSpec
 
 from stepseal.core.checkpoint import Checkpoint
-from stepseal.core.errors import ConfigurationError, NotFound
-from stepseal.stream.kafka import backup, topics
+from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
+from stepseal.stream import backup
+from stepseal.stream.kafka import restore, topics
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.keys import KeyFolder
 from stepseal.stream.upkeep import Activity, Health
@@ -18,8 +20,8 @@ class KafkaUpkeep:
     def __init__(self, log: KafkaLog, keys: KeyFolder) -> None:
         self._log, self._keys = log, keys
 
-    def init(self, partitions: int | None, replicas: int | None) -> bool:
-        return topics.init(self._log, self._keys, partitions, replicas)
+    def init(self, partitions: int | None, replicas: int | None, limit_bytes: int | None = None) -> bool:
+        return topics.init(self._log, self._keys, partitions, replicas, limit_bytes)
 
     def resume(self) -> list[str]:
         return topics.resume(self._log, self._keys)
@@ -28,38 +30,61 @@ class KafkaUpkeep:
         return backup.back_up(self._log, path, progress)
 
     def restore(self, path: Path, replicas: int | None, progress: Callable[[int], None]) -> int:
-        return backup.restore(self._log, path, replicas, progress)
+        return restore.restore(self._log, path, replicas, progress)
 
     def health(self, since_ms: int) -> Health:
-        log, count = self._log, self._log.keyring().partitions
-        problems = refusals(log)
-        if not (worker_running := has_workers(log)):
-            problems.append("no worker is running, so nothing is being sealed: start `stepseal worker`")
+        log, unknown = self._log, list[str]()
+        log.keyring()
+        problems = refusals(log, unknown)
+        worker_running, activities = None, []
         try:
-            return Health([_activity(log, each, since_ms) for each in range(count)], worker_running, problems)
-        except NotFound:
+            with _unless_refused("whether a worker is running", unknown):
+                worker_running = has_workers(log)
+            activities = _activities(log, since_ms, unknown)
+        except NotFound:  # A topic is gone, and `problems` says which.
             if not problems:
                 raise
-            return Health([], worker_running, problems)  # A topic is gone, and `problems` says which.
+        if worker_running is False:
+            problems.append("no worker is running, so nothing is being sealed: start `stepseal worker`")
+        self.unknown = list(dict.fromkeys(unknown))
+        return Health(activities, worker_running, problems)
 
     def mend(self) -> None:
         """Each worker checks its own state when it starts."""
 
 
-def _activity(log: KafkaLog, partition: int, since_ms: int) -> Activity:
-    steps, last = log.cluster.steps_topic, log.last_checkpoint(partition)
-    low, recent, high = (
-        log.offsets(steps, [partition], spec)[0]
+@contextmanager
+def _unless_refused(what: str, unknown: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except ConfigurationError as error:
+        unknown.append(f"{what}: {error}")
+
+
+def _activities(log: KafkaLog, since_ms: int, unknown: list[str]) -> list[Activity]:
+    partitions = range(log.keyring().partitions)
+    lasts = [log.last_checkpoint(partition) for partition in partitions]  # Before the ends, because both only grow.
+    lows, recents, highs = (
+        log.offsets(log.cluster.steps_topic, partitions, spec)
         for spec in (OffsetSpec.earliest(), OffsetSpec.for_timestamp(since_ms), OffsetSpec.latest())
     )
-    waiting_from = max(last.next_offset if last else 0, low)
-    return Activity(
-        entries=Checkpoint.parse(last.note).size if last and last.note else 0,
-        signed_ms=_written_ms(log, log.cluster.entries_topic, partition, last.position) if last else None,
-        recent_steps=0 if recent < 0 else high - recent,
-        waiting_steps=max(high - waiting_from, 0),
-        oldest_waiting_ms=_written_ms(log, steps, partition, waiting_from) if waiting_from < high else None,
-    )
+    activities = []
+    for partition, last, low, recent, high in zip(partitions, lasts, lows, recents, highs, strict=True):
+        waiting_from, oldest_ms = max(last.next_offset if last else 0, low), None
+        if waiting_from < high:
+            with _unless_refused("the age of the oldest waiting step", unknown):
+                oldest_ms = next(log.input.batches(partition, waiting_from, high)).last_ms
+        signed = log.messages(partition, last.position, last.position + 1) if last else ()
+        activities.append(
+            Activity(
+                entries=Checkpoint.parse(last.note).size if last and last.note else 0,
+                signed_ms=next((message.timestamp()[1] for message in signed), None),
+                recent_steps=0 if recent < 0 else high - recent,
+                waiting_steps=max(high - waiting_from, 0),
+                oldest_waiting_ms=oldest_ms,
+            )
+        )
+    return activities
 
 
 def has_workers(log: KafkaLog) -> bool:
@@ -67,13 +92,17 @@ def has_workers(log: KafkaLog) -> bool:
     # Describing the group would count them, but can abort librdkafka while its coordinator is moving.
     listed = log.ask(lambda admin, wait_s: admin.list_consumer_groups(request_timeout=wait_s))
     gone = (ConsumerGroupState.EMPTY, ConsumerGroupState.DEAD)
-    return any(group.group_id == log.cluster.group and group.state not in gone for group in listed.valid)
+    states = [group.state for group in listed.valid if group.group_id == log.cluster.group]
+    if not states:
+        with suppress(NotFound, LogUnavailable):
+            log.group_offsets()  # The list silently leaves out a group that we may not see, but this is refused.
+    return any(state not in gone for state in states)
 
 
-def refusals(log: KafkaLog) -> list[str]:
-    """Why a worker would not start on these topics."""
+def refusals(log: KafkaLog, unknown: list[str]) -> list[str]:
+    """Why a worker would not start on these topics. What could not be checked is added to `unknown`."""
     try:
-        genesis = topics.check(log)
+        genesis = topics.check(log, unknown)
     except ConfigurationError as error:
         return [str(error)]
     steps, problems = log.cluster.steps_topic, []
@@ -86,7 +115,3 @@ def refusals(log: KafkaLog) -> list[str]:
                 why = "steps expired before they were sealed" if low > sealed else f"{steps} was re-created"
                 problems.append(f"partition {partition}: {why}; stop the workers, and run `stepseal init --resume`")
     return problems
-
-
-def _written_ms(log: KafkaLog, topic: str, partition: int, offset: int) -> int | None:
-    return next((message.timestamp()[1] for message in log.messages(topic, partition, offset, offset + 1)), None)

@@ -5,36 +5,56 @@ import dataclasses
 import logging
 import signal
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import faust
 
-from stepseal.core.errors import StepsealError
+from stepseal.core.errors import LogUnavailable, StepsealError
+from stepseal.retries import retry
 from stepseal.stream.kafka import topics
+from stepseal.stream.kafka.batches import split
 from stepseal.stream.kafka.cluster import Cluster
+from stepseal.stream.kafka.input import FETCH_BYTES
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.partition import PartitionThread
-from stepseal.stream.kafka.security import sasl_mechanism, tls_context
-from stepseal.stream.kafka.watchdog import Watchdog
+from stepseal.stream.kafka.security import aiokafka_options
+from stepseal.stream.kafka.shared import Shared
+from stepseal.stream.kafka.slots import writers_allowed
 from stepseal.stream.keys import KeyFolder
 
 logger = logging.getLogger(__name__)
 
 _STOP_TIMEOUT_S = 10
-_STUCK_S = 10
-_PROBE_S = 2
+_ATTEMPT_S = 5  # How long a request may go unanswered before it is made afresh, with the default `timeout_s`.
+_CROWD = 8  # With more partitions than this, idle ones give up their writers.
 
 
-class _WholeFetches:
-    """A ConsumerScheduler. Faust spends far more on a record than sealing does, so it gets one a fetch."""
+class _WholeFetch:
+    """Stands in for aiokafka's reader of a fetch, and gives Faust one record whose value is the compressed batches.
 
-    def iterate(self, records: Mapping[Any, list[Any]]) -> Iterator[tuple[Any, Any]]:
-        for partition, fetched in records.items():
-            if fetched:
-                yield partition, dataclasses.replace(fetched[-1], key=None, value=fetched)
+    aiokafka would unpack the whole fetch at once, and Faust spends far more on a record than sealing does.
+    """
+
+    producer_id, is_control_batch = None, False
+
+    def __init__(self, fetched: bytes) -> None:
+        self._batches, self._given = split(fetched), False
+
+    def has_next(self) -> bool:
+        return bool(self._batches) and not self._given
+
+    def next_batch(self) -> "_WholeFetch":
+        self._given, self.next_offset = True, self._batches[-1].end
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        unused = {"key": None, "headers": (), "timestamp": 0, "timestamp_type": 0, "checksum": None}
+        yield SimpleNamespace(offset=self.next_offset - 1, value=self._batches, **unused)
 
 
 class _Untouched(faust.Schema):  # type: ignore[type-arg]
@@ -49,18 +69,26 @@ class Worker:
     """Any number can share a ledger's partitions. `run` returns on SIGTERM or SIGINT."""
 
     def __init__(self, cluster: Cluster, keys: KeyFolder, state: Path) -> None:
-        self.log = KafkaLog(cluster)
+        self._cluster = cluster
+        # Partitions try for ever, so giving up early only gets them past a dead broker or connection sooner.
+        attempt_s = max(min(cluster.timeout_s, _ATTEMPT_S), cluster.timeout_s / 6)
+        self.log = KafkaLog(dataclasses.replace(cluster, timeout_s=attempt_s))
         self.threads: dict[int, PartitionThread] = {}
         self.joined = False
         self._keys = keys
         self._state = state
-        self._watchdog = Watchdog(cluster.timeout_s)
         self._error: BaseException | None = None
         self._stop = asyncio.Event()
 
     def run(self) -> None:
-        self.log.keyring()  # Fetched now, so that no hook blocks on it.
-        with tempfile.TemporaryDirectory() as unused:  # Faust insists on a folder for tables.
+        # Fetched now, so that no hook blocks on them.
+        self._shared, self._brokers = retry(
+            lambda: (Shared(self.log), self.log.brokers()), LogUnavailable, self._cluster.timeout_s, 0.2
+        )
+        with (
+            tempfile.TemporaryDirectory() as unused,  # Faust insists on a folder for tables.
+            patch("aiokafka.consumer.fetcher.MemoryRecords", _WholeFetch),
+        ):
             asyncio.run(self._run(unused))
         self.log.close()
         if self._error:
@@ -77,9 +105,7 @@ class Worker:
         app.finalize()
 
         watcher = asyncio.create_task(self._run_faust(app))
-        watchdog = asyncio.create_task(self._watch_threads())
         await self._stop.wait()
-        watchdog.cancel()
         await asyncio.to_thread(self._stop_threads, set(self.threads))
         with suppress(Exception):  # Leaving the group politely only speeds up the next rebalance.
             await asyncio.wait_for(app.stop(), _STOP_TIMEOUT_S)
@@ -109,41 +135,20 @@ class Worker:
         owned = {each.partition for each in assigned}
         for partition in self.threads.keys() - owned:
             self.threads.pop(partition).stopping.set()
-        if any(partition >= self.log.keyring().partitions for partition in owned):
-            try:
+        try:
+            if any(partition >= self.log.keyring().partitions for partition in owned):
                 await asyncio.to_thread(topics.check, self.log)
-            except Exception as error:
-                self._fail(error)
+            self._shared.writers.count = writers_allowed(max(len(owned), 1), self._brokers)
+            self._shared.crowded = len(owned) > _CROWD
+        except StepsealError as error:
+            self._fail(error)
         if not self._stop.is_set() and not self._error:
             for partition in owned - self.threads.keys():
-                self._start_thread(partition)
+                thread = PartitionThread(partition, self.log, self._keys, self._state, self._fail, self._shared)
+                self.threads[partition] = thread
+                thread.start()
         self.joined = True
         logger.info("assigned partitions: %s", sorted(owned))
-
-    def _start_thread(self, partition: int, replaced: PartitionThread | None = None) -> None:
-        thread = PartitionThread(partition, self.log, self._keys, self._state, self._fail)
-        if replaced:  # Counters must not fall.
-            thread.outcomes, thread.recoveries = replaced.outcomes.copy(), replaced.recoveries + 1
-        self.threads[partition] = thread
-        thread.start()
-
-    async def _watch_threads(self) -> None:
-        with closing(KafkaLog(dataclasses.replace(self.log.cluster, timeout_s=_PROBE_S))) as probe:
-            while True:
-                await asyncio.sleep(1)
-                if self._watchdog.look(self.threads.values()):
-                    # In an outage the call mostly returns with the broker, and a new thread must rebuild its state.
-                    with suppress(StepsealError):
-                        await asyncio.to_thread(probe.describe, self.log.cluster.steps_topic)
-                        await asyncio.sleep(_STUCK_S)
-                        self._replace_stuck_threads()
-
-    def _replace_stuck_threads(self) -> None:
-        """A blocked call can't be interrupted. The new thread fences the old one, which then only ends."""
-        for old, where in self._watchdog.look(self.threads.values()).items():
-            logger.warning("partition %d is stuck, and gets a new thread. It was at:\n%s", old.partition, where)
-            old.stopping.set()
-            self._start_thread(old.partition, old)
 
     def _fail(self, error: BaseException) -> None:
         self._error = self._error or error
@@ -160,12 +165,16 @@ class Worker:
 
 def _app(cluster: Cluster, datadir: str) -> faust.App:
     settings = cluster.settings
-    tls, credentials = tls_context(settings), None
-    if mechanism := sasl_mechanism(settings):
+    options = aiokafka_options(settings)
+    tls = options["ssl_context"]
+    credentials: Any = None
+    if tokens := options["sasl_oauth_token_provider"]:
+        credentials = faust.OAuthCredentials(oauth_cb=tokens, ssl_context=tls)
+    elif options["security_protocol"].startswith("SASL"):
         credentials = faust.SASLCredentials(
-            username=settings.get("sasl.username"),
-            password=settings.get("sasl.password"),
-            mechanism=mechanism,
+            username=options["sasl_plain_username"],
+            password=options["sasl_plain_password"],
+            mechanism=options["sasl_mechanism"],
             ssl_context=tls,
         )
     session_timeout_s = int(settings.get("session.timeout.ms", 10_000)) / 1000
@@ -177,10 +186,12 @@ def _app(cluster: Cluster, datadir: str) -> faust.App:
         broker_client_id=settings.get("client.id", "stepseal"),
         broker_session_timeout=session_timeout_s,
         broker_heartbeat_interval=int(settings.get("heartbeat.interval.ms", session_timeout_s * 100)) / 1000,
-        broker_request_timeout=max(90.0, session_timeout_s),
+        # Joining can take a whole rebalance. Any longer, and a dead connection keeps a worker out of its group.
+        broker_rebalance_timeout=session_timeout_s,
+        broker_request_timeout=session_timeout_s + 2,
+        broker_check_crcs=False,  # Each batch is checked as it is unpacked.
         consumer_auto_offset_reset="earliest",
-        consumer_max_fetch_size=int(settings.get("max.partition.fetch.bytes", 2**19)),
-        ConsumerScheduler=_WholeFetches,
+        consumer_max_fetch_size=int(settings.get("max.partition.fetch.bytes", FETCH_BYTES)),
         stream_buffer_maxsize=8,
         stream_wait_empty=False,
         datadir=datadir,

@@ -144,7 +144,7 @@ class Worker:
             self.cursor += jump
         records = [each for each in world.broker.steps if each.offset >= self.cursor][: world.random.randint(1, 9)]
         self.cursor = records[-1].offset + 1 if records else self.cursor
-        self.sealer.feed(records)
+        list(self.sealer.feed(records))
 
     def sign(self):
         self.sealer.sign()

@@ -107,7 +107,7 @@ def test_a_wrong_password_or_authority_is_named_as_the_cause(secured, cli, monke
 
 
 def test_settings_that_faust_cannot_follow_are_refused():
-    with pytest.raises(ConfigurationError, match="not OAUTHBEARER"):
-        sasl_mechanism({"security.protocol": "sasl_ssl", "sasl.mechanism": "OAUTHBEARER"})
+    with pytest.raises(ConfigurationError, match="not GSSAPI"):
+        sasl_mechanism({"security.protocol": "sasl_ssl", "sasl.mechanism": "GSSAPI"})
     with pytest.raises(ConfigurationError, match="give PEM files"):
         tls_context({"security.protocol": "ssl", "ssl.keystore.location": "client.p12"})

@@ -53,14 +53,14 @@ def contents(site):
 def test_a_ledger_topic_that_would_drop_records_is_refused(kafka_site, cli, name, wrong, right):
     log = kafka_site.log
     configure(log, log.cluster.entries_topic, name, wrong)
-    until(lambda: refusals(log))
+    until(lambda: refusals(log, []))
 
     result = cli("worker", at=kafka_site)
     assert result.code == 2
     assert f"--topic {log.cluster.entries_topic} --add-config {name}={right}" in result.err
 
     configure(log, log.cluster.entries_topic, name, right)
-    until(lambda: not refusals(log))
+    until(lambda: not refusals(log, []))
 
 
 @pytest.mark.parametrize(("topic", "cure"), [("steps", "stepseal init --resume"), ("entries", "stepseal restore")])
@@ -68,7 +68,7 @@ def test_a_changed_partition_count_is_refused(kafka_site, cli, topic, cure):
     log = kafka_site.log
     name = f"{log.cluster.name}.{topic}"
     log.admin.create_partitions([NewPartitions(name, 3)])[name].result()
-    until(lambda: refusals(log))
+    until(lambda: refusals(log, []))
 
     result = cli("worker", at=kafka_site)
     assert result.code == 2
@@ -84,10 +84,10 @@ def test_a_re_created_steps_topic_is_refused_until_the_loss_is_recorded(kafka_si
     assert "was deleted" in cli("status", at=kafka_site).out
     topics.create(log, 2, 1)
     assert "re-created" in refusal(kafka_site)
-    assert "re-created" in refusals(log)[0]
+    assert "re-created" in refusals(log, [])[0]
 
     assert "re-created" in cli("init", "--resume", at=kafka_site).out
-    assert refusals(log) == []
+    assert refusals(log, []) == []
     # The new steps take the old ones' offsets, and must not be given their outcomes.
     ledger = kafka_site.open()
     receipts = ledger.log_steps([step(content="c", idempotency_key="k")] * 2)
@@ -110,9 +110,9 @@ def test_input_that_expired_unsealed_is_refused_until_the_loss_is_recorded(kafka
     expire(kafka_site, 2)
 
     assert "expired before they were sealed; `stepseal init --resume`" in refusal(kafka_site)
-    assert "expired before they were sealed" in refusals(kafka_site.log)[0]
+    assert "expired before they were sealed" in refusals(kafka_site.log, [])[0]
     assert "offsets 1 to 1" in cli("init", "--resume", at=kafka_site).out
-    assert refusals(kafka_site.log) == []
+    assert refusals(kafka_site.log, []) == []
     assert contents(kafka_site) == ["sealed", "kept"]
 
 
@@ -122,7 +122,7 @@ def test_input_that_expired_after_sealing_is_no_loss(kafka_site, cli):
     ledger.wait(ledger.log_steps([step(content="a", idempotency_key="k")] * 3))
     kafka_site.stop_sealing()
     expire(kafka_site, 3)
-    assert refusals(kafka_site.log) == []
+    assert refusals(kafka_site.log, []) == []
 
     for _ in range(2):
         assert "Nothing was lost" in cli("init", "--resume", at=kafka_site).out

@@ -1,24 +1,18 @@
-"""Copying a ledger's signed entries to a file, and back into an empty topic."""
+"""The backup file: a ledger's signed entries, the same from either back end."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from functools import partial
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
-from confluent_kafka.admin import OffsetSpec
 
 from stepseal.core.control import Keyring
-from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput
+from stepseal.core.errors import IntegrityError, InvalidInput
 from stepseal.core.merkle import Frontier
 from stepseal.files import publish
-from stepseal.retries import poll
-from stepseal.stream.kafka import topics
-from stepseal.stream.kafka.log import KafkaLog
-from stepseal.stream.kafka.transport import KafkaTransport
-from stepseal.stream.log import MAX_BATCH_BYTES, MAX_BATCH_STEPS, MAX_RUN_BYTES, Run
+from stepseal.stream.log import MAX_RUN_BYTES, Log, Run
 from stepseal.stream.tip import Tip, follow, require_bodies
 
 # Then frames, each a length and MessagePack of a partition and a run. A length of zero ends the file.
@@ -26,7 +20,13 @@ _MAGIC = b"stepseal backup 1\n"
 _decode = msgspec.msgpack.Decoder(tuple[int, Run]).decode
 
 
-def back_up(log: KafkaLog, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
+class Backup(NamedTuple):
+    genesis: Keyring
+    entries: int
+    partitions: Iterator[tuple[int, Iterator[Run]]]
+
+
+def back_up(log: Log, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
     """Returns how many entries were saved, and why any partition was saved only in part."""
     if path.exists():  # It may be the only copy of what the log has since lost.
         raise InvalidInput(f"{path} exists; choose a new name")
@@ -54,23 +54,14 @@ def back_up(log: KafkaLog, path: Path, progress: Callable[[int], None]) -> tuple
     return count, problems
 
 
-def restore(log: KafkaLog, path: Path, replicas: int | None, progress: Callable[[int], None]) -> int:
-    """Checks the whole file before it writes anything. Needs no key. Returns how many entries it restored."""
+@contextmanager
+def checked(path: Path) -> Iterator[Backup]:
+    """Verifies the whole file before it gives any of it. Needs no key."""
     try:
         with path.open("rb") as file:
-            genesis, count = _check(file)
-            topics.create(log, genesis.partitions, replicas)
-            topic, partitions = log.cluster.entries_topic, range(genesis.partitions)
-            if any(log.offsets(topic, partitions, OffsetSpec.latest(), committed=False)):
-                raise ConfigurationError(f"{topic} is not empty: restore under another name, or delete it first")
-            for partition, runs in _partitions(file):
-                _write(log, partition, runs, progress)
+            yield Backup(*_check(file), _partitions(file))
     except OSError as error:
         raise InvalidInput(f"can't read {path}: {error.strerror}") from None
-    ends = partial(log.offsets, topic, partitions, OffsetSpec.latest())
-    if not poll(lambda: ends() == ends(committed=False), log.cluster.timeout_s, 0.02):  # The markers come later.
-        raise log.cluster.unavailable("the entries were written, but are not readable yet")
-    return count
 
 
 def _verified(genesis: Keyring, partition: int, runs: Iterable[Run]) -> Iterator[Run]:
@@ -115,19 +106,3 @@ def _frames(file: BinaryIO) -> Iterator[tuple[int, Run]]:
         if frame[1].note is None:
             raise IntegrityError(f"{file.name} holds entries that nobody signed")
         yield frame
-
-
-def _write(log: KafkaLog, partition: int, runs: Iterable[Run], progress: Callable[[int], None]) -> None:
-    with closing(KafkaTransport(log, partition)) as transport:
-        transport.fence()
-        held: list[Run] = []
-        records = size_bytes = 0
-        for run in runs:
-            if records >= MAX_BATCH_STEPS or size_bytes >= MAX_BATCH_BYTES:
-                transport.commit(held, held[-1].next_offset)
-                held, records, size_bytes = [], 0, 0
-            held.append(run)
-            records += len(run.entries) + 1
-            size_bytes += sum(len(entry.body) for entry in run.entries)
-            progress(len(run.entries))
-        transport.commit(held, held[-1].next_offset)
