@@ -87,6 +87,10 @@ class LocalBroker:
     def __exit__(self, *exc_info):
         self.kill()
 
+    @property
+    def is_running(self):
+        return self.process is not None and self.process.poll() is None
+
     def start(self):
         """Start the broker and wait until it serves clients."""
         self.launch()
@@ -95,7 +99,7 @@ class LocalBroker:
 
     def launch(self):
         """Start without waiting: no node of a cluster is ready until a majority runs."""
-        if self.process and self.process.poll() is None:
+        if self.is_running:
             raise RuntimeError(f"the broker at {self.address} is already running")
         self.dir.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, SCRIPT, *map(str, self._options)]
@@ -105,7 +109,7 @@ class LocalBroker:
 
     def wait_until_ready(self):
         try:
-            _wait_for_node(self.address, self.node_id, lambda: self.process.poll() is None)
+            _wait_for_node(self.address, self.node_id, lambda: self.is_running)
         except BaseException as error:
             self.kill()
             error.add_note(self.log_path.read_text(errors="replace")[-4000:])

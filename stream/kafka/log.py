@@ -174,8 +174,11 @@ class KafkaLog:
             wait_s = max(until - time.monotonic(), 0.1)
             futures = admin.list_offsets(asked, isolation_level=level, request_timeout=wait_s)
             found = [each.offset for each in _results(futures, wait_s).values()]
-            if min(found) < 0 and spec in (OffsetSpec.earliest(), OffsetSpec.latest()):
-                raise self.cluster.unavailable(f"a partition of {topic} has no leader")
+            # The client also gives -1, which for a time means "nothing since", when its request times out.
+            if min(found) < 0 and (
+                spec in (OffsetSpec.earliest(), OffsetSpec.latest()) or time.monotonic() > until - 0.05
+            ):
+                raise self.cluster.unavailable(f"a partition of {topic} has no leader that answers")
             return futures
 
         answers = self.ask(request)

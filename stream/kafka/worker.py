@@ -48,6 +48,9 @@ class _WholeFetch:
     def has_next(self) -> bool:
         return bool(self._batches) and not self._given
 
+    def size_in_bytes(self) -> int:
+        return 0  # Asked when there is no whole batch; any more, and aiokafka would skip an offset.
+
     def next_batch(self) -> "_WholeFetch":
         self._given, self.next_offset = True, self._batches[-1].end
         return self

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -39,7 +40,8 @@ def check(log, history, projection=None):
         problems += _check_checkpoints(history.notes)
         # As kept checkpoints, each note must also be a prefix of the final log.
         kept = "\n".join(history.notes) or None
-        verdict = verify(log, lambda _: projection or Path(scratch), lambda _: None, None, kept, None)
+        opened = partial(Projection, log, projection or Path(scratch), 300)
+        verdict = verify(log, opened, lambda _: None, None, kept, None)
         problems += [f"does not verify: {problem}" for problem in verdict.problems]
         if projection and verdict.intact:
             problems += _check_projection(log, projection, Path(scratch))

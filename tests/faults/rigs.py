@@ -58,7 +58,7 @@ class Rig:
             self.stop(process)
         for file in self.site.folder.glob("*.tally"):
             for session in writer.SESSIONS:
-                self.history.acknowledged[file.stem, session] = _tally(file)[0]
+                self.history.acknowledged[file.stem, session] = tally(file)[0]
         self.history.notes |= self.notes()
         return check(self.log, self.history, self.site.projection)
 
@@ -69,8 +69,8 @@ class Rig:
         pass
 
     def await_progress(self):
-        before = [(process.tally, _tally(process.tally)[0]) for process in self.writers]
-        self.until(lambda: all(_tally(file)[0] > steps for file, steps in before), "every writer to go on")
+        before = [(process.tally, tally(process.tally)[0]) for process in self.writers]
+        self.until(lambda: all(tally(file)[0] > steps for file, steps in before), "every writer to go on")
         self.await_sealing()
 
     def until(self, condition, what):
@@ -94,10 +94,10 @@ class Rig:
 
     def start_writer(self, **env):
         name = next(self._names)
-        tally = self.site.folder / f"{name}.tally"
-        tally.write_text("0 0")
-        process = self.start_module("writer", name, tally, **env)
-        process.tally, process.env = tally, env
+        file = self.site.folder / f"{name}.tally"
+        file.write_text("0 0")
+        process = self.start_module("writer", name, file, **env)
+        process.tally, process.env = file, env
         self.writers.append(process)
         self.running.append(process)
 
@@ -129,16 +129,15 @@ class EmbeddedRig(Rig):
             self.start_writer()
         self.await_progress()
 
-    def fault_full_disk(self):
-        """A limit on file size refuses the writes, since a test can't mount a small disk."""
+    def fault_limit_file_size(self):
         _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
-        wal_bytes = (self.site.folder / "ledger.db-wal").stat().st_size
-        refusals = [(process.tally, _tally(process.tally)[1]) for process in self.writers]
+        wal_bytes = Path(self.site.location, "ledger.db-wal").stat().st_size
+        refusals = [(process.tally, tally(process.tally)[1]) for process in self.writers]
         for limit in (self.random.randint(4096, max(wal_bytes, 4096)), 4096):
             for process in self.writers:
                 resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (limit, most))
             time.sleep(0.2)
-        self.until(lambda: all(_tally(file)[1] > before for file, before in refusals), "the writes to be refused")
+        self.until(lambda: all(tally(file)[1] > before for file, before in refusals), "the writes to be refused")
         for process in self.writers:
             resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (most, most))
 
@@ -182,19 +181,19 @@ class EmbeddedRig(Rig):
 class KafkaRig(Rig):
     """On a broker that others may be using, so it is left alone."""
 
-    def __init__(self, site, random):
+    def __init__(self, site, random, spool=None):
         super().__init__(site, random)
         self.cluster, self.state = self.log.cluster, site.settings["state"]
         self.worker, self.projector = self.start_worker(), self.start("project", "--no-index")
         self.start_writer()
-        self.start_writer(STEPSEAL_SPOOL=str(site.folder / "spool"))
+        self.start_writer(STEPSEAL_SPOOL=str(spool or site.folder / "spool"))
         self.await_progress()
 
-    def start_worker(self):
-        return self.start("worker", STEPSEAL_KAFKA=json.dumps({"session.timeout.ms": SESSION_TIMEOUT_S * 1000}))
+    def start_worker(self, **env):
+        return self.start("worker", STEPSEAL_KAFKA=json.dumps({"session.timeout.ms": SESSION_TIMEOUT_S * 1000}), **env)
 
     def inject(self, fault):
-        self._publish_junk()
+        self.publish_junk()
         super().inject(fault)
 
     def notes(self):
@@ -296,46 +295,18 @@ class KafkaRig(Rig):
             self.until(commit, "an empty group")
         self.worker = self.start_worker()
 
-    def _publish_junk(self):
-        producer, errors = Producer(self.cluster.config({}, {"enable.idempotence": True})), []
+    def publish_junk(self, partitions=(-1,)):
+        """Returns the offset after it in each partition."""
+        producer, reports = Producer(self.cluster.config({}, {"enable.idempotence": True})), []
         producer.list_topics(self.cluster.steps_topic, 60)
-        producer.produce(self.cluster.steps_topic, b"junk", on_delivery=lambda error, _: errors.append(error))
+        for partition in partitions:
+            producer.produce(self.cluster.steps_topic, b"junk", None, partition, lambda *report: reports.append(report))
         producer.flush(90)
-        assert errors == [None]
-        self.history.junk += 1
+        assert [error for error, _ in reports] == [None] * len(partitions)
+        self.history.junk += len(partitions)
+        return {message.partition(): message.offset() + 1 for _, message in reports}
 
 
-class OwnBrokerRig(KafkaRig):
-    def __init__(self, site, random, brokers):
-        self.brokers = brokers
-        super().__init__(site, random)
-
-    def fault_restart_broker(self):
-        broker = self.random.choice(self.brokers)
-        self.random.choice([broker.kill, broker.stop])()
-        broker.start()
-
-
-class ClusterRig(OwnBrokerRig):
-    @classmethod
-    def faults(cls):
-        return ["lose_leader", "kill_worker", "lose_leader", "restart_broker", "freeze_worker"]
-
-    def inject(self, fault):
-        self.until(lambda: all(len(each.isr) == 3 for each in self._partitions()), "every replica to be in sync")
-        super().inject(fault)
-
-    def fault_lose_leader(self):
-        leader = self.brokers[self.random.choice(self._partitions()).leader.id - 1]
-        leader.kill()
-        self.await_progress()  # On the two that are left.
-        leader.start()
-
-    def _partitions(self):
-        topics = self.cluster.steps_topic, self.cluster.entries_topic
-        return [partition for topic in topics for partition in self.log.describe(topic).partitions]
-
-
-def _tally(file):
+def tally(file):
     """Steps acknowledged in each session, and writes refused."""
     return tuple(map(int, file.read_text().split()))

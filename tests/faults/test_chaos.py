@@ -8,7 +8,7 @@ from tests.faults.rigs import EmbeddedRig, KafkaRig
 from tests.sites import Site
 
 
-def test_embedded_writers_and_readers_survive_kills_a_full_disk_and_compaction(tmp_path):
+def test_embedded_writers_and_readers_survive_kills_refused_writes_and_compaction(tmp_path):
     with Site.embedded(tmp_path) as site:
         rig = EmbeddedRig(site, random.Random(1))
         for fault in rig.faults():
