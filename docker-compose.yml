@@ -120,9 +120,11 @@ services:
     environment:
       <<: *environment
       STEPSEAL_KEYS: /keys/server
+      STEPSEAL_STAGING: /spans
       STEPSEAL_PROJECTION: /projection
     volumes:
       - server-keys:/keys/server:ro
+      - spans:/spans
       # Writable, because a read first brings the projection up to date.
       - projection:/projection
     healthcheck:
@@ -134,9 +136,11 @@ services:
         - import urllib.request as r; r.urlopen("http://127.0.0.1:8000/health", timeout=4)
 
 volumes:
-  # Back up kafka and all-keys: the other volumes can be made again from them.
+  # Back up kafka, all-keys and spans: the other volumes can be made again from them.
   kafka:
   all-keys:
+  # Spans that the server has acknowledged and not yet sealed.
+  spans:
   worker-keys:
   server-keys:
   worker-state:

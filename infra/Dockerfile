@@ -13,7 +13,7 @@ RUN --mount=type=cache,target=/root/.cache/pip \
 FROM python:3.11-slim
 # A new volume takes its owner and mode from the folder that it is mounted over.
 RUN useradd --create-home --user-group --uid 10001 stepseal \
-    && install -d -o stepseal -g stepseal -m 700 /keys/all /keys/worker /keys/server /state \
+    && install -d -o stepseal -g stepseal -m 700 /keys/all /keys/worker /keys/server /state /spans \
     && install -d -o stepseal -g stepseal -m 755 /projection
 COPY --from=build /opt/stepseal /opt/stepseal
 ENV PATH=/opt/stepseal/bin:$PATH PYTHONUNBUFFERED=1

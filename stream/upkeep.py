@@ -4,8 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-NEEDS_KAFKA = "this is for kafka:// ledgers; an embedded one"
-
 
 class Activity(NamedTuple):
     """What is going on in one partition."""
@@ -19,8 +17,9 @@ class Activity(NamedTuple):
 
 class Health(NamedTuple):
     partitions: list[Activity]
-    worker_running: bool | None  # None where the log needs no worker.
+    worker_running: bool | None  # None where the log needs no worker, or won't say.
     problems: list[str]
+    unknown: list[str]  # Checks that the log refused or could not answer.
 
 
 class Upkeep(Protocol):

@@ -94,6 +94,8 @@ class ProjectorWatch:
         yield GaugeMetricFamily("stepseal_log_up", "Whether the log answered this scrape.", status is not None)
         if status is None:
             return
+        unknown = cast(list[str], status.get("unknown", []))
+        yield GaugeMetricFamily("stepseal_unknown_checks", "Checks that the log refused or left open.", len(unknown))
         if status["worker_running"] is not None:
             yield GaugeMetricFamily("stepseal_worker_running", "Whether any worker runs.", status["worker_running"])
         for key, (name, meaning) in _LEDGER_GAUGES.items():

@@ -9,13 +9,14 @@ from stepseal.daemons.process import log_with_times
 from stepseal.stream.kafka import topics
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.worker import Worker
-from stepseal.stream.upkeep import NEEDS_KAFKA
 
 
 def run_worker(backend: Backend, host: str, port: int | None) -> None:
     """Until SIGTERM or SIGINT. `host` and `port` are for /health and /metrics."""
     if backend.cluster is None:
-        raise ConfigurationError(f"{NEEDS_KAFKA} seals its own steps, and needs no worker")
+        raise ConfigurationError(
+            "this is for kafka:// ledgers; an embedded one seals its own steps, and needs no worker"
+        )
     log_with_times()
     with closing(KafkaLog(backend.cluster)) as log:
         topics.check(log)

@@ -41,7 +41,7 @@ class EmbeddedUpkeep:
 
         (size,) = self._log.ends()
         earlier = bisect_left(range(size), since_ms, lo=min(1, size), key=received_ms)
-        return Health([Activity(size, received_ms(size - 1), size - earlier)], None, [])
+        return Health([Activity(size, received_ms(size - 1), size - earlier)], None, [], [])
 
     def back_up(self, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
         return backup.back_up(self._log, path, progress)

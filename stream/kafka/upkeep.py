@@ -46,8 +46,7 @@ class KafkaUpkeep:
                 raise
         if worker_running is False:
             problems.append("no worker is running, so nothing is being sealed: start `stepseal worker`")
-        self.unknown = list(dict.fromkeys(unknown))
-        return Health(activities, worker_running, problems)
+        return Health(activities, worker_running, problems, list(dict.fromkeys(unknown)))
 
     def mend(self) -> None:
         """Each worker checks its own state when it starts."""

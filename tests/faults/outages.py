@@ -1,6 +1,7 @@
 """The rigs of `make chaos`, which have brokers, a network, disks and clocks of their own to break."""
 
 import json
+import shutil
 import time
 from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
@@ -141,9 +142,13 @@ class OwnBrokerRig(Machine, KafkaRig):
         self.running.remove(self.worker)
         with self.disk.full() as fill:
             self.await_refusals([each for each in self.writers if "STEPSEAL_SPOOL" in each.env], fill)
+            self.worker.kill()  # If it is still going, on files that it has already and writes over.
+            self.worker.wait()
+            shutil.rmtree(self.state)
+            self.worker = self.running.pop(self.running.index(self.start_worker()))
             self.until(lambda: fill() or self.worker.poll() is not None, "the worker to end")
         assert self.worker.returncode == 2
-        assert "free some space" in self.worker.output.read_text()
+        assert "free some space" in self.worker.output.read_text(), self.worker.output.read_text()
         self.worker = self.start_worker()
 
 

@@ -151,7 +151,9 @@ class EmbeddedRig(Rig):
     def fault_read_during_compaction(self):
         projection = self.ledger._service.backend.projection
         projection.catch_up()
-        before = self._fragment()
+        self._fragment()
+        # Not only those that could be merged now: one more segment can make others the better choice.
+        before = projection.snapshots()[0].manifest.segments
         with ThreadPoolExecutor(1) as pool:
             merging, sizes = pool.submit(projection.catch_up), []
             while not sizes or not merging.done():
@@ -169,7 +171,7 @@ class EmbeddedRig(Rig):
         def mergeable():
             return compaction.choose(projection._projectors[0].catch_up().manifest.segments)
 
-        return self.until(mergeable, "segments to merge")
+        self.until(mergeable, "segments to merge")
 
     def _read_as_analyst(self):
         with closing(duckdb.connect(self.site.projection / "catalog.duckdb", read_only=True)) as db:

@@ -1,9 +1,10 @@
 """Commands for operators: init, worker, project, status, rebuild, backup, restore."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from stepseal import IntegrityError, Ledger
 from stepseal.cli import shell
@@ -30,18 +31,33 @@ def register(app: typer.Typer) -> None:
         app.command(rich_help_panel=shell.OPERATE)(command)
 
 
+def _size_bytes(text: str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        raise typer.BadParameter("give bytes, or a size such as 7MiB") from None
+
+
 def init(
     partitions: Annotated[int | None, typer.Option(min=1, max=4096, help="Fixed for good. Default: 4.")] = None,
     replicas: Replicas = None,
     resume: Annotated[bool, typer.Option("--resume", help="Record that input was lost, and go on.")] = False,
     ledger: shell.LedgerOption = None,
+    max_step_size: Annotated[
+        int | None,
+        typer.Option(
+            parser=_size_bytes,
+            metavar="SIZE",
+            help="For a cluster that caps messages, such as 7MiB under a cap of 8. Fixed for good. Default: 16MiB.",
+        ),
+    ] = None,
 ) -> None:
     """Create a ledger and its keys, or check one that exists."""
     with shell.open_local(ledger, create=True) as service:
         backend = service.backend
         if resume:
             shell.say("\n".join(backend.upkeep.resume()) or "Nothing was lost.")
-        elif backend.upkeep.init(partitions, replicas):
+        elif backend.upkeep.init(partitions, replicas, max_step_size):
             shell.say(f"Created. Back up its keys, which are in {backend.keys.path}")
         shell.say(f"{backend.location} is ready. Its verifier key is {Ledger(service).key()}")
 
@@ -86,11 +102,15 @@ def status(as_json: shell.JsonOption = False, ledger: shell.LedgerOption = None)
         found = opened.status()
     if as_json:
         return shell.print_json(found)
-    workers = {None: "embedded, so it needs no worker", True: "a worker is running", False: "NO WORKER"}
+    unknown = cast(list[str], found.get("unknown", []))
+    neither = "workers unknown" if unknown else "embedded, so it needs no worker"
+    workers = {None: neither, True: "a worker is running", False: "NO WORKER"}
     shell.say(f"{found['location']}: {workers[found['worker_running']]}")
     shell.print_rows(shell.titled(found["partitions"], _STATUS_COLUMNS), False)
     for problem in found["problems"]:
         shell.say(f"Problem: {as_text(problem)}", "red")
+    for check in unknown:
+        shell.say(f"Unknown: {as_text(check)}", "yellow")
     return None
 
 
@@ -109,7 +129,7 @@ def rebuild(
 def backup(
     file: Annotated[Path, typer.Argument(help="A new file. Keys are not in it.")], ledger: shell.LedgerOption = None
 ) -> None:
-    """Save the signed entries of a ledger on Kafka."""
+    """Save the signed entries of a ledger, even while steps arrive."""
     with shell.open_local(ledger) as service, shell.progress("Entries saved") as advance:
         count, problems = service.backend.upkeep.back_up(file, advance)
     shell.say(f"Saved {count:,} entries to {file}")
@@ -122,7 +142,17 @@ def restore(
     replicas: Replicas = None,
     ledger: shell.LedgerOption = None,
 ) -> None:
-    """Put a backup into a Kafka ledger whose entries topic is missing or empty."""
-    with shell.open_local(ledger) as service, shell.progress("Entries restored") as advance:
-        count = service.backend.upkeep.restore(file, replicas, advance)
-    shell.say(f"Restored {count:,} entries. Now run `stepseal init --resume`, start workers, and `stepseal rebuild`.")
+    """Put a backup into a folder with no ledger, or a Kafka ledger whose entries topic is missing or empty."""
+    from stepseal.settings import Settings
+    from stepseal.stream.embedded import upkeep
+
+    location = Settings.read(ledger=ledger or shell.before_command["ledger"]).ledger
+    with shell.progress("Entries restored") as advance:
+        if location and "://" not in location and not location.lower().startswith("kafka:"):  # Nothing to open yet.
+            count = upkeep.restore(Path(location).expanduser().resolve(), file, advance)
+            then = "Put its keys in the folder `keys` there, or name them in STEPSEAL_KEYS, and run"
+        else:
+            with shell.open_local(ledger) as service:
+                count = service.backend.upkeep.restore(file, replicas, advance)
+            then = "Now run `stepseal init --resume`, start workers, and"
+    shell.say(f"Restored {count:,} entries. {then} `stepseal rebuild`.")

@@ -19,7 +19,7 @@ _RATE_WINDOW_S = 60
 
 def status(view: View) -> dict[str, Any]:
     backend, log, keyring = view.backend, view.backend.log, view.backend.log.keyring()
-    activities, worker_running, problems = backend.upkeep.health(int((time.time() - _RATE_WINDOW_S) * 1000))
+    activities, worker_running, problems, unknown = backend.upkeep.health(int((time.time() - _RATE_WINDOW_S) * 1000))
     partitions = []
     for partition, activity in enumerate(activities):
         try:
@@ -45,6 +45,7 @@ def status(view: View) -> dict[str, Any]:
         "worker_running": worker_running,
         "problems": list(dict.fromkeys(problems)),
         "partitions": partitions,
+        "unknown": unknown,
     }
 
 
