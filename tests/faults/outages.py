@@ -66,12 +66,18 @@ class OwnBrokerRig(Machine, KafkaRig):
         super().inject(fault)
 
     def await_resuming(self):
-        """Time how long after the cluster works again every partition seals a step that is published then."""
+        """Time how long after the cluster works again every partition is sealing."""
         self.until(self._cluster_works, "the cluster to recover")
-        began = time.monotonic()
+        began, seen = time.monotonic(), [set() for _ in range(self.log.keyring().partitions)]
         self.log.reconnect()
-        ends = self.until(lambda: self.publish_junk(range(self.log.keyring().partitions)), "a step in each partition")
-        self.until(lambda: all(self.log.sealed_offset(at) >= end for at, end in ends.items()), "sealing to resume")
+
+        def all_moved_twice():  # Once could be a commit from before, arriving late.
+            for partition, offsets in enumerate(seen):
+                if len(offsets) < 3:
+                    offsets.add(self.log.sealed_offset(partition))
+            return all(len(offsets) == 3 for offsets in seen)
+
+        self.until(all_moved_twice, "sealing to resume")
         self.resumed_s[self.fault].append(took_s := time.monotonic() - began)
         print(f" [sealing resumed after {took_s:.1f} s]", end="", flush=True)
         assert took_s <= RESUME_S, f"sealing resumed after {took_s:.1f} s:\n{self.worker.output.read_text()[-4000:]}"

@@ -195,7 +195,7 @@ class KafkaRig(Rig):
         return self.start("worker", STEPSEAL_KAFKA=json.dumps({"session.timeout.ms": SESSION_TIMEOUT_S * 1000}), **env)
 
     def inject(self, fault):
-        self.publish_junk()
+        self._publish_junk()
         super().inject(fault)
 
     def notes(self):
@@ -297,16 +297,13 @@ class KafkaRig(Rig):
             self.until(commit, "an empty group")
         self.worker = self.start_worker()
 
-    def publish_junk(self, partitions=(-1,)):
-        """Returns the offset after it in each partition."""
-        producer, reports = Producer(self.cluster.config({}, {"enable.idempotence": True})), []
+    def _publish_junk(self):
+        producer, errors = Producer(self.cluster.config({}, {"enable.idempotence": True})), []
         producer.list_topics(self.cluster.steps_topic, 60)
-        for partition in partitions:
-            producer.produce(self.cluster.steps_topic, b"junk", None, partition, lambda *report: reports.append(report))
+        producer.produce(self.cluster.steps_topic, b"junk", on_delivery=lambda error, _: errors.append(error))
         producer.flush(90)
-        assert [error for error, _ in reports] == [None] * len(partitions)
-        self.history.junk += len(partitions)
-        return {message.partition(): message.offset() + 1 for _, message in reports}
+        assert errors == [None]
+        self.history.junk += 1
 
 
 def tally(file):
