@@ -23,25 +23,33 @@ class StepLimit:
         self._bytes: int | None = None
         self._ask_at = 0.0
 
-    def check(self, size_bytes: int) -> None:
-        if size_bytes > MIN_LIMIT_BYTES and size_bytes > (limit := self.learn() or self.remembered() or MAX_STEP_BYTES):
+    def check(self, size_bytes: int, surely: bool = False) -> None:
+        """While the limit can't be learnt, this goes by the memo, or raises LogUnavailable if asked to be sure."""
+        if size_bytes <= MIN_LIMIT_BYTES:
+            return
+        if self._bytes is None and (surely or time.monotonic() >= self._ask_at):
+            try:
+                self._learn()
+            except StepsealError:
+                self._ask_at = time.monotonic() + _ASK_AGAIN_S
+                if surely:
+                    raise
+        if size_bytes > (limit := self._bytes or self._remembered()):
             raise InvalidInput(f"the step is {size_bytes:,} bytes; the limit of {self._cluster} is {limit:,}")
 
-    def learn(self, again: bool = False) -> int | None:
-        """None if Kafka can't be reached, or lately could not be and `again` is false."""
-        if self._bytes is None and (again or time.monotonic() >= self._ask_at):
-            with suppress(StepsealError), closing(KafkaLog(self._cluster)) as log:
-                self._bytes = _ask(log)
-            self._ask_at = time.monotonic() + _ASK_AGAIN_S
-            if self._memo and self._bytes:
-                with suppress(OSError):
-                    self._memo.write_text(f"{self._bytes}\n", "ascii")
-        return self._bytes
+    def _learn(self) -> None:
+        with closing(KafkaLog(self._cluster)) as log:
+            self._bytes = _ask(log)
+        if self._memo:
+            with suppress(OSError):
+                self._memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._memo.write_text(f"{self._bytes}\n", "ascii")
 
-    def remembered(self) -> int | None:
-        with suppress(OSError, ValueError):
-            return int(self._memo.read_text("ascii")) if self._memo else None
-        return None
+    def _remembered(self) -> int:
+        if self._memo:
+            with suppress(OSError, ValueError):
+                return int(self._memo.read_text("ascii"))
+        return MAX_STEP_BYTES
 
 
 def _ask(log: KafkaLog) -> int:
