@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from stepseal.producers.importers.messages import Draft, as_text, name_tool
+from stepseal.producers.dialects.fields import as_text, embedded_json
+from stepseal.producers.dialects.steps import Draft, name_tool
 from stepseal.producers.otlp.spans import Span
 
 _MAX_CALLS = 500
@@ -33,6 +34,13 @@ def signature_of(call: Draft) -> str:
     return mark(call.get("input") or None)
 
 
+def bare_signature(arguments: Any) -> str:
+    """LangChain's span of a tool with one argument has its value, as text, and not its name."""
+    if isinstance(arguments, dict) and len(arguments) == 1:
+        [arguments] = arguments.values()
+    return mark(as_text(embedded_json(arguments)))
+
+
 class Call(msgspec.Struct, array_like=True):
     """One tool call, which a model's answer, a tool span and later prompts may each show."""
 
@@ -44,6 +52,8 @@ class Call(msgspec.Struct, array_like=True):
     requested: bool = False
     ran: bool = False
     answered: bool = False
+    bare: str = ""
+    step_id: str | None = None
 
 
 class History(msgspec.Struct):
@@ -65,6 +75,7 @@ class History(msgspec.Struct):
     def open(self, step: Draft, span: Span, *, past: bool) -> Call:
         made_by_ns = span.start_ns if past else None
         call = Call(step.get("tool_call_id"), step.get("name"), signature_of(step), span.trace_id, made_by_ns)
+        call.bare = bare_signature(step.get("input"))
         self.calls = [*self.calls[-_MAX_CALLS:], call]
         return call
 
@@ -82,9 +93,15 @@ class History(msgspec.Struct):
             for call in calls
             if call.trace_id == span.trace_id and call.name == step.get("name") and not (call_id and call.id)
         ]
-        signature = signature_of(step)
+        signature, bare = signature_of(step), bare_signature(step.get("input"))
         waiting = (call for call in named if not call.answered)
-        return next((call for call in named if call.signature == signature), next(waiting, None))
+        return next((call for call in named if call.signature == signature or call.bare == bare), next(waiting, None))
+
+    def handoff(self, span: Span) -> Call | None:
+        """The call that asked for a handoff. Its tool has the default name, or is the one that no span has run."""
+        waiting = [c for c in self.calls if c.trace_id == span.trace_id and c.requested and not (c.ran or c.answered)]
+        named = [call for call in waiting if (call.name or "").startswith("transfer_to_")]
+        return next(iter(named or waiting), None)
 
 
 def prompt_marks(prompt: list[Draft]) -> list[list[str]]:

@@ -1,41 +1,51 @@
-"""Spans, read from OTLP's JSON form and from the forms that other tools save it in."""
+"""Spans and GenAI log records, read from OTLP's JSON form and from the forms that other tools save it in."""
 
 import base64
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC
+from hashlib import sha256
+from itertools import islice
 from typing import Any, Literal
 
 import msgspec
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.times import read_time
-from stepseal.core.values import jsonable, to_micros
-from stepseal.producers.importers.record import label, lookup
+from stepseal.core.values import dumps, jsonable, to_micros
+from stepseal.producers.dialects.fields import embedded_json, label, lookup
 
-Kind = Literal["model", "tool", "retrieval", "embedding", "evaluation", "agent", "chain", "other"]
+Kind = Literal["model", "tool", "retrieval", "embedding", "evaluation", "agent", "chain", "other", "record"]
 
 LABELS = ("subject_id", "purpose", "classification")
 _ENVELOPES = ("resourceSpans", "resource_spans", "batches")
+_LOG_ENVELOPES = ("resourceLogs", "resource_logs")
+MESSAGE_EVENT = re.compile(
+    r"gen_ai\.(?:(system|user|assistant|tool)\.message|choice|client\.inference\.operation\.details)"
+)
 _HEX = re.compile(r"(?:0x)?([0-9a-f]+)")
 _KIND_ATTRIBUTES = (
     "openinference.span.kind",
     "gen_ai.operation.name",
     "traceloop.span.kind",
     "llm.request.type",
+    "ai.operationId",
 )
 _KINDS: dict[Kind, tuple[str, ...]] = {
-    "model": ("llm", "chat", "text_completion", "generate_content", "completion"),
-    "tool": ("tool", "execute_tool"),
-    "retrieval": ("retriever", "reranker", "retrieval", "rerank"),
-    "embedding": ("embedding", "embeddings"),
+    "model": ("llm", "chat", "text_completion", "generate_content", "completion", "decision", "dogenerate", "dostream"),
+    "tool": ("tool", "execute_tool", "toolcall"),
+    "retrieval": ("retriever", "reranker", "retrieval", "rerank", "dorerank"),
+    "embedding": ("embedding", "embeddings", "doembed"),
     "evaluation": ("evaluator", "guardrail"),
-    "agent": ("agent", "invoke_agent"),
+    "agent": ("agent", "invoke_agent", "generatetext", "streamtext", "generateobject", "streamobject"),
 }
 
 
 class Span(msgspec.Struct):
+    """A log record waits as a span of the kind `record`, with one event, under the span that it belongs to."""
+
     trace_id: str
     span_id: str
     parent_id: str | None
@@ -47,11 +57,14 @@ class Span(msgspec.Struct):
     resource: dict[str, Any]
     events: list[tuple[str, dict[str, Any]]]
     error: str | None
+    lost: dict[str, int] = {}
+    """How many attributes and events its SDK says that it dropped."""
+    redacted: bool = False
 
 
 def is_trace_json(value: dict[str, Any]) -> bool:
     """An export, or one span without its envelope."""
-    if any(name in value for name in _ENVELOPES[:2]):
+    if any(name in value for name in (*_ENVELOPES[:2], *_LOG_ENVELOPES)):
         return True
     if isinstance(batches := value.get("batches"), list):
         return any(isinstance(batch, dict) and "resource" in batch for batch in batches)
@@ -67,7 +80,17 @@ def read_spans(document: dict[str, Any]) -> tuple[list[Span], list[str]]:
             spans.append(_span(fields, resource))
         except InvalidInput as error:
             rejected.append(f"span {number}: {error}")
+    repeats: Counter[str] = Counter()
+    for number, (fields, resource) in enumerate(_unwrap_logs(document), 1):
+        try:
+            spans += _record(fields, resource, number, repeats)
+        except InvalidInput as error:
+            rejected.append(f"log record {number}: {error}")
     return spans, rejected
+
+
+def holds_more_than(document: dict[str, Any], most: int) -> bool:
+    return any(next(islice(items(document), most, None), None) for items in (_unwrap, _unwrap_logs))
 
 
 def trace_ids_in(text: str) -> Iterator[str]:
@@ -87,10 +110,18 @@ def _unwrap(document: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str
                 yield fields, resource
 
 
+def _unwrap_logs(document: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    for batch in _objects(document, *_LOG_ENVELOPES):
+        resource = _resource(batch)
+        for scope in _objects(batch, "scopeLogs", "scope_logs"):
+            for fields in _objects(scope, "logRecords", "log_records"):
+                yield fields, resource
+
+
 def _resource(holder: dict[str, Any]) -> dict[str, Any]:
     """Only what goes into steps: a copy goes with every span."""
     attributes = _attributes(lookup(holder, "resource.attributes"))
-    wanted = ["service.name", "session.id", "gen_ai.conversation.id", "gen_ai.agent.name"]
+    wanted = ["service.name", "service.version", "session.id", "gen_ai.conversation.id", "gen_ai.agent.name"]
     wanted += [f"stepseal.{name}" for name in LABELS]
     return {name: text[:1024] for name in wanted if (text := label(attributes.get(name)))}
 
@@ -119,14 +150,51 @@ def _span(fields: dict[str, Any], resource: dict[str, Any]) -> Span:
         span_id=span_id,
         parent_id=_id(lookup(fields, "parentSpanId", "parent_span_id", "parent_id"), 8, "parent id"),
         name=jsonable(label(fields.get("name")) or "span")[:1024],
-        kind=_kind(attributes),
+        kind=kind_of(attributes),
         start_ns=start_ns or end_ns,
         end_ns=max(start_ns, end_ns),
         attributes=attributes,
         resource=resource,
         events=events,
         error=jsonable(_error(fields.get("status"), attributes, events)),
+        lost=_lost(fields),
     )
+
+
+def _record(fields: dict[str, Any], resource: dict[str, Any], number: int, repeats: Counter[str]) -> list[Span]:
+    """Nothing for an application's ordinary logs."""
+    attributes = _attributes(fields.get("attributes"))
+    name = str(lookup(fields, "eventName", "event_name") or attributes.get("event.name"))
+    if not MESSAGE_EVENT.fullmatch(name):
+        return []
+    trace_id = _id(lookup(fields, "traceId", "trace_id"), 16, "trace id")
+    parent_id = _id(lookup(fields, "spanId", "span_id"), 8, "span id")
+    if not trace_id or not parent_id:
+        raise InvalidInput("it belongs to no span: turn on tracing too")
+    body = embedded_json(_attributes([{"key": "body", "value": fields.get("body")}])["body"])
+    said = {key: value for key, value in attributes.items() if key.startswith("gen_ai.")}
+    said |= body if isinstance(body, dict) else {} if body is None else {"content": body}
+    time_ns = _time_ns(lookup(fields, "timeUnixNano", "time_unix_nano"))
+    time_ns = time_ns or _time_ns(lookup(fields, "observedTimeUnixNano", "observed_time_unix_nano"))
+    # A record has no id. A retry must give the same one, and a prompt may hold one message twice.
+    digest = sha256(dumps([parent_id, time_ns, name, said])).hexdigest()
+    repeats[digest] += 1
+    span_id = sha256(f"{digest}{repeats[digest]}".encode()).hexdigest()[:16]
+    end_ns = time_ns + number  # Keeps the order of records that share a time.
+    rest = {key: value for key, value in attributes.items() if key != "event.name"}
+    events = [(name, said)]
+    return [
+        Span(trace_id, span_id, parent_id, name, "record", time_ns, end_ns, rest, resource, events, None, _lost(fields))
+    ]
+
+
+def _lost(fields: dict[str, Any]) -> dict[str, int]:
+    def count(holder: dict[str, Any], what: str) -> int:
+        stated = str(lookup(holder, f"dropped{what.title()}Count", f"dropped_{what}_count"))
+        return int(stated) if stated.isdecimal() and len(stated) < 11 else 0
+
+    attributes = sum(count(holder, "attributes") for holder in (fields, *_objects(fields, "events", "span_events")))
+    return {what: n for what, n in (("attributes", attributes), ("events", count(fields, "events"))) if n}
 
 
 def _id(value: Any, size: int, what: str) -> str | None:
@@ -187,8 +255,8 @@ def _any_value(value: dict[str, Any]) -> Any:
     return None
 
 
-def _kind(attributes: dict[str, Any]) -> Kind:
-    stated = [str(attributes[name]).lower() for name in _KIND_ATTRIBUTES if name in attributes]
+def kind_of(attributes: dict[str, Any]) -> Kind:
+    stated = [str(attributes[name]).lower().rpartition(".")[2] for name in _KIND_ATTRIBUTES if name in attributes]
     for word in stated:
         for kind, words in _KINDS.items():
             if word in words:

@@ -1,10 +1,13 @@
 """What a span's place in its trace decides: its session, its agent, and whether it repeats another."""
 
 from collections import defaultdict
+from typing import Any
 
 import msgspec
 
 from stepseal.producers.otlp.spans import Kind
+
+_MAX_CAUSES = 32  # Passed up through spans that did not fail.
 
 
 class Node(msgspec.Struct, array_like=True):
@@ -18,6 +21,8 @@ class Node(msgspec.Struct, array_like=True):
     has_messages: bool
     error: str | None
     labels: dict[str, str] = {}
+    about: dict[str, Any] = {}
+    call_step_id: str | None = None
 
 
 class Place(msgspec.Struct):
@@ -27,6 +32,12 @@ class Place(msgspec.Struct):
     counts_tokens: bool
     tells_messages: bool
     tells_error: bool
+    about: dict[str, Any]
+    tool: str | None
+    """The nearest tool span above, and how many there are."""
+    depth: int
+    parent_session: str | None
+    told_above: bool
 
 
 def places(nodes: dict[str, Node], new: set[str]) -> dict[str, Place]:
@@ -37,15 +48,15 @@ def places(nodes: dict[str, Node], new: set[str]) -> dict[str, Place]:
     order = _parents_first(nodes)
     in_call: dict[str, set[str]] = defaultdict(set)  # Told by a model span within the same model call.
     below: dict[str, set[str]] = defaultdict(set)  # Told by any span below.
-    errors: dict[str, str] = {}
+    errors: dict[str, set[str]] = defaultdict(set)
     for span_id, parent_id in reversed(order):
         node = nodes[span_id]
         if parent_id is not None:
-            below[parent_id] |= below[span_id] | _tellable(node)
+            # What is said inside a tool is another conversation.
+            below[parent_id] |= (below[span_id] | _tellable(node)) - ({"messages"} if node.kind == "tool" else set())
             if node.kind in ("model", "chain", "other"):
                 in_call[parent_id] |= in_call[span_id] | (_tellable(node) if node.kind == "model" else set())
-            if error := node.error or errors.get(span_id):
-                errors[parent_id] = error
+            errors[parent_id].update([node.error] if node.error else sorted(errors[span_id])[:_MAX_CAUSES])
 
     found: dict[str, Place] = {}
     told_above: dict[str | None, set[str]] = {None: set()}
@@ -54,13 +65,20 @@ def places(nodes: dict[str, Node], new: set[str]) -> dict[str, Place]:
         above = told_above[parent_id]
         told_above[span_id] = set() if node.kind == "tool" else above if span_id in new else above | _tellable(node)
         tells = _tellable(node) - above - (in_call if node.kind == "model" else below)[span_id]
+        in_tool = parent_id is not None and nodes[parent_id].kind == "tool"
+        outer = parent.session if parent and node.session not in (None, parent.session) else None
         found[span_id] = Place(
             session=node.session or (parent.session if parent else None),
             agent=node.agent or (parent.agent if parent else None),
             labels=(parent.labels if parent else {}) | node.labels,
             counts_tokens="tokens" in tells,
             tells_messages="messages" in tells,
-            tells_error=node.error is not None and node.error != errors.get(span_id),
+            tells_error=node.error is not None and node.error not in errors[span_id],
+            about=(parent.about if parent else {}) | node.about,
+            tool=parent_id if in_tool else parent.tool if parent else None,
+            depth=in_tool + (parent.depth if parent else 0),
+            parent_session=outer or (parent.parent_session if parent else None),
+            told_above="messages" in above,
         )
     return found
 

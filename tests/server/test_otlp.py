@@ -1,8 +1,10 @@
 import gzip
 import json
+import zlib
 from itertools import count
 
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
 from google.rpc.status_pb2 import Status
 from opentelemetry.exporter.otlp.proto.http import Compression
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -18,6 +20,7 @@ from pydantic_ai.models.instrumented import InstrumentationSettings
 from pydantic_ai.models.test import TestModel
 
 from stepseal import Ledger
+from stepseal.core.step import MAX_STEP_BYTES
 from tests.server.running import running
 from tests.waiting import until
 
@@ -36,6 +39,10 @@ def span(trace, number, parent=None, attributes=TOOL):
     ids = {"traceId": f"{trace:032X}", "spanId": f"{number:016X}", "parentSpanId": f"{parent:016X}" if parent else ""}
     pairs = [{"key": key, "value": {"stringValue": value}} for key, value in attributes.items()]
     return ids | {"name": "span", "startTimeUnixNano": str(10**18 + number), "attributes": pairs}
+
+
+def field(number, data):
+    return bytes([number << 3 | 2]) + BytesValue(value=data).SerializeToString()[1:]
 
 
 def post(server, *spans, name="writer", purpose=None):
@@ -134,7 +141,7 @@ def test_children_are_recorded_only_if_the_subject_that_their_root_names_has_con
         post(server, span(trace, 2, parent=1))
         assert post(server, span(trace, 1, attributes=root)).status_code == status
     settle(server)
-    server.app.state.intake._staging.release(server.app.state.intake._write, everything=True)  # As the timeout does.
+    server.app.state.intake.staging.release(server.app.state.intake.write, everything=True)  # As the timeout does.
     assert [row["subject_id"] for row in steps(server, "ann")] == ["ann", "ann"]
     assert steps(server, "bob") == steps(server, f"{trace:032x}") == []
 
@@ -168,6 +175,13 @@ def test_protobuf_reports_rejected_spans_and_nothing_on_full_success(server):
         (b'{"resourceSpans": 3}', JSON, "identity", 400, "list of objects"),
         (b"plain", PROTOBUF, "gzip", 400, "not gzip"),
         (gzip.compress(bytes(2**20)) * 33, PROTOBUF, "gzip", 413, "over 32 MiB"),
+        (zlib.compress(bytes(33 * 2**20), 1), PROTOBUF, "deflate", 413, "over 32 MiB"),
+        (zlib.compress(b"{}")[:-3], JSON, "deflate", 400, "not deflate"),
+        (field(1, field(2, b"\x12\x00" * 50_001)), PROTOBUF, "identity", 413, "over 50,000 spans"),
+        (field(1, field(2, field(2, b"\x4a\x00" * 2_000_000))), PROTOBUF, "identity", 413, "over 2,000,000 values"),
+        (field(1, field(2, b"\x12\xff" * 60_000)), PROTOBUF, "identity", 400, "not an ExportTraceServiceRequest"),
+        (json.dumps({"batches": [{"scopeSpans": [{"spans": [{}] * 50_001}]}]}), JSON, "identity", 413, "50,000 spans"),
+        (b"[" + b"0," * 2_000_001 + b"0]", JSON, "identity", 413, "over 2,000,000 values"),
         (b"", "text/plain", "identity", 415, "Content-Type"),
         (b"", PROTOBUF, "br", 415, "Content-Encoding"),
     ],
@@ -186,6 +200,42 @@ def test_only_a_writer_may_export(server):
 
 
 def test_a_full_staging_asks_the_exporter_to_retry(server, monkeypatch):
-    monkeypatch.setattr(server.app.state.intake._staging, "_max_bytes", -1)
+    monkeypatch.setattr(server.app.state.intake.staging, "_max_bytes", -1)
     response = post(server, span(next(_traces), 1))
     assert response.status_code == 503 and int(response.headers["Retry-After"]) > 0
+
+
+def test_a_large_deflated_batch_from_the_real_exporter_is_taken(server):
+    provider, sent = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(sent))
+    provider.get_tracer("t").start_span("find", attributes=TOOL | {"session.id": "deflated"}).end()
+    for number in range(2000):  # Enough that the fields are counted.
+        provider.get_tracer("t").start_span("ordinary", attributes={"n": number, "x": 0.5, "list": ["a"]}).end()
+    exporter = OTLPSpanExporter(
+        f"{server.url}/v1/traces", headers=server.headers("writer"), compression=Compression.Deflate
+    )
+    assert exporter.export(sent.get_finished_spans()) == SpanExportResult.SUCCESS
+    assert len(until(lambda: steps(server, "deflated"))) == 2
+
+
+def test_a_step_that_passes_the_limit_only_once_attested_is_an_error_and_blocks_nothing(embedded):
+    def result(trace, size):
+        post(server, span(trace, 1, attributes=TOOL | {"output.value": "x" * size}))
+        return until(lambda: steps(server, f"{trace:032x}")[1:])[0]
+
+    with running(embedded) as server:
+        result(1, 1)
+        [sealed] = embedded.query("SELECT octet_length(body) AS size FROM entries WHERE step_type = 'tool_result'")
+        assert "the limit is 16 MiB" in result(2, MAX_STEP_BYTES - sealed["size"] + 50)["error"]
+        assert result(3, 2)["content"] == "xx"
+
+
+def test_what_the_writer_logged_during_a_trace_is_not_recorded_again(server):
+    call = {"step_type": "tool_call", "content": "find()", "name": "find", "tool_call_id": "c1"}
+    for name, trace in (("writer", next(_traces)), ("another", next(_traces))):
+        with server.open(name, "writer") as remote:
+            remote.log_step(session_id=f"{trace:032x}", agent_id="a", created_at="2001-09-09T01:46:40Z", **call)
+        post(server, span(trace, 1, attributes=TOOL | {"gen_ai.tool.call.id": "c1"}))
+        settle(server)
+        *calls, result = steps(server, f"{trace:032x}")
+        assert (len(calls), result["parent_id"]) == (1 if name == "writer" else 2, calls[-1]["step_id"])

@@ -69,9 +69,9 @@ def test_spans_without_consent_are_rejected_and_the_rest_are_kept(embedded):
 
 
 def test_a_step_whose_grant_ended_while_it_waited_is_dropped_and_blocks_nothing(embedded):
-    intake = Intake(embedded, 1)
-    draft = {"session_id": "s", "agent_id": "a", "step_type": "t"}
-    intake._write('["writer", "care"]', [draft | {"content": 1, "subject_id": "p"}, draft | {"content": 2}])
+    intake = Intake(embedded._service, 1)
+    draft = {"session_id": "s", "agent_id": "a", "step_type": "t", "metadata": {}}
+    intake.write('["writer", "care"]', [draft | {"content": 1, "subject_id": "p"}, draft | {"content": 2}])
     intake.close()
     assert [each.content for each in embedded.replay_session("s").steps] == [2]
     assert embedded.access_log()[0]["subjects"] == ["p"]

@@ -1,4 +1,4 @@
-"""`POST /v1/traces`: OTLP/HTTP."""
+"""`POST /v1/traces` and `/v1/logs`: OTLP/HTTP."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -13,6 +13,11 @@ from stepseal.server.admission import Guarded, GuardedRoute, guarded_router, rea
 from stepseal.server.responses import STATUS, error_headers
 
 
+def status_of(error: StepsealError) -> int:
+    """An exporter drops its spans on a 500, and keeps them on a 503."""
+    return getattr(error, "status", None) or STATUS.get(error.code, 503)
+
+
 class _OtlpRoute(GuardedRoute):
     """Exporters expect every refusal in OTLP's own form."""
 
@@ -23,9 +28,7 @@ class _OtlpRoute(GuardedRoute):
             try:
                 return await handle(request)
             except StepsealError as error:
-                # An exporter drops its spans on a 500, and keeps them on a 503.
-                status = getattr(error, "status", None) or STATUS.get(error.code, 503)
-                reply = wire.refusal(status, f"{error.code}: {error}", request.headers.get("content-type"))
+                reply = wire.refusal(status_of(error), f"{error.code}: {error}", request.headers.get("content-type"))
                 return Response(reply.body, reply.status, reply.headers | error_headers(error))
 
         return answered
@@ -37,20 +40,26 @@ _CONTENT = {"application/json": {"schema": {"type": "object"}}, "application/x-p
 _ANSWER = {"description": "As the OTLP specification says.", "content": _CONTENT, "model": None}
 
 
-@router.post(
-    "/traces",
-    response_class=Response,
-    responses={200: _ANSWER, "4XX": _ANSWER, "5XX": _ANSWER},
-    openapi_extra={"requestBody": {"required": True, "content": _CONTENT}},
-)
+_ROUTE: dict[str, Any] = {
+    "response_class": Response,
+    "responses": {200: _ANSWER, "4XX": _ANSWER, "5XX": _ANSWER},
+    "openapi_extra": {"requestBody": {"required": True, "content": _CONTENT}},
+}
+
+
+@router.post("/traces", **_ROUTE)
 async def export_traces(request: Request, guard: Guarded) -> Response:
     """Success means that the spans are on the server's disk. They become steps when their trace is whole."""
+    return await _export(request, guard, wire.TRACES)
+
+
+async def _export(request: Request, guard: Guard, signal: wire.Signal) -> Response:
     await run_in_threadpool(guard.admit, "ingest")
-    return await run_in_threadpool(_receive, request, guard, await read_body(request, wire.MAX_BODY_BYTES))
+    return await run_in_threadpool(_receive, request, guard, signal, await read_body(request, wire.MAX_BODY_BYTES))
 
 
-def _receive(request: Request, guard: Guard, body: bytes) -> Response:
+def _receive(request: Request, guard: Guard, signal: wire.Signal, body: bytes) -> Response:
     content_type = request.headers.get("content-type")
-    spans, rejected = wire.decode_request(body, content_type, request.headers.get("content-encoding"))
-    reply = wire.success(rejected + request.app.state.intake.add(guard, spans), content_type)
+    spans, rejected = wire.decode_request(body, content_type, request.headers.get("content-encoding"), signal)
+    reply = wire.success(rejected + request.app.state.intake.add(guard, spans), content_type, signal)
     return Response(reply.body, reply.status, reply.headers)

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from stepseal.producers.otlp.history import History
 from stepseal.producers.otlp.mapping import TraceMemory, trace_steps
+from stepseal.producers.otlp.spans import read_spans
 from stepseal.producers.publishers.outgoing import prepare
-from tests.producers.otlp.traces import ASK, CONTENTS, TURN, agent, calls, model, returns, says, span, tool
+from tests.producers.otlp.traces import ASK, CONTENTS, TURN, agent, calls, model, records, returns, says, span, tool
 
 
 def steps_of(*releases, recall=None):
@@ -161,6 +162,8 @@ NAMES = [
     "gen_ai.tool.name", "gen_ai.tool.call.id", "gen_ai.tool.call.result", "gen_ai.usage.input_tokens",
     "input.value", "llm.input_messages.0.message.role", "llm.input_messages.0.message.role.1.x",
     "gen_ai.completion.0.tool_calls.0", "gen_ai.completion.x.y", "gen_ai.completion.0.0",
+    "ai.prompt", "ai.response.toolCalls", "ai.response.text", "ai.toolCall.result", "metadata", "output.value",
+    "tag.tags", "llm.function_call",
 ]  # fmt: skip
 WORDS = [
     "role",
@@ -174,6 +177,10 @@ WORDS = [
     "usage",
     "thinking",
     "name",
+    "tool_call_id",
+    "goto",
+    "update",
+    "messages",
 ]
 VALUES = st.recursive(
     st.sampled_from([*WORDS, None, 3, 1.5, True, "", "[", "x" * 2000, "\ud800", calls(), returns()]),
@@ -185,8 +192,8 @@ KINDS = st.sampled_from(["chat", "execute_tool", "invoke_agent", "retrieval", "t
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(KINDS, st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=4)), min_size=1, max_size=3))
-def test_any_attributes_give_valid_steps_and_a_retry_gives_none(shapes):
-    spans = [span(n + 1, n or None, gen_ai__operation__name=kind, **fields) for n, (kind, fields) in enumerate(shapes)]
+def test_any_attributes_give_valid_steps_and_a_retry_gives_none(drawn):
+    spans = [span(n + 1, n or None, gen_ai__operation__name=kind, **fields) for n, (kind, fields) in enumerate(drawn)]
     assert steps_of(spans, spans) == steps_of(spans)
 
 
@@ -197,3 +204,125 @@ def test_an_unnamed_agent_is_not_named_after_its_operation(name, agent_id):
     child = tool(2)
     child.resource = root.resource
     assert {step["agent_id"] for step in steps_of([root, child])} == {agent_id}
+
+
+def shapes(steps):
+    return [(step["step_type"], step["content"]) for step in steps]
+
+
+def plain_agent(number, parent=None, asked=None, answered=None, **more):
+    return span(number, parent, openinference__span__kind="AGENT", input__value=asked, output__value=answered, **more)
+
+
+def test_an_agents_own_question_and_answer_stand_beside_its_sub_agents():
+    spans = [plain_agent(1, None, "Compare", "The second", end=9), tool(2, end=4), plain_agent(3, 2, None, "95", end=4)]
+    assert contents(steps_of(spans)) == ["Compare", CONTENTS[2], "95", "found", "The second"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "answered", "expected"),
+    [
+        ("Where?", "Here.", ["Be brief.", "Where?", "Here."]),
+        ("Where", "Here", ["Be brief.", "Where?", "Here."]),  # As inside a template.
+        ("Wo?", "I can't say.", ["Wo?", "Be brief.", "Where?", "Here.", "I can't say."]),
+    ],
+)
+def test_an_agents_words_are_recorded_where_its_model_saw_or_said_others(asked, answered, expected):
+    spans = [plain_agent(1, None, asked, answered, end=9), model(2, ASK, says("assistant", "Here."))]
+    assert contents(steps_of(spans)) == expected
+
+
+def test_what_an_sdk_dropped_leaves_a_note_but_not_in_ordinary_traffic():
+    fields = {"trace_id": "1" * 32, "span_id": "2" * 16, "name": "llm", "droppedAttributesCount": 37}
+    [ordinary], _ = read_spans(fields | {"attributes": {}})
+    [call], _ = read_spans(fields | {"attributes": {"gen_ai.request.model": "m"}, "droppedEventsCount": "2"})
+    [note] = steps_of([call])
+    assert note["step_type"] == "note" and note["content"].startswith("37 attributes and 2 events of the span 'llm'")
+    assert steps_of([ordinary]) == []
+
+
+def test_a_tool_that_the_provider_ran_is_one_call_with_its_result():
+    parts = [
+        {"type": "server_tool_call", "id": "s1", "name": "search", "server_tool_call": {"type": "search", "q": "x"}},
+        {"type": "server_tool_call_response", "id": "s1", "server_tool_call_response": {"type": "search", "hits": 2}},
+        {"type": "text", "content": "Two."},
+        {"type": "hologram", "data": 1},
+    ]
+    reply = {"role": "assistant", "parts": parts}
+    steps = steps_of([model(2, ASK, reply), model(3, [*ASK, reply, says("user", "More")], tokens=None)])
+    call, result, answer, more = steps[2:]
+    assert (call["name"], result["name"], result["parent_id"]) == ("search", "search", prepare(call).step_id)
+    assert shapes([answer, more]) == [("conclusion", "Two."), ("observation", "More")]
+    assert call["metadata"]["unknown_parts"] == ["hologram"] and "hologram" in str(answer["metadata"])
+
+
+def test_openinferences_decision_is_a_decision_with_its_model_and_tokens():
+    attributes = {"decision.model_name": "d", "decision.token_count.input": 9, "output.value": '{"urgent": true}'}
+    steps = steps_of([model(1, ASK, parent=None), span(2, 1, openinference__span__kind="DECISION", **attributes)])
+    assert shapes(steps)[-1] == ("decision", {"urgent": True})
+    assert (steps[-1]["provenance"], steps[-1]["metrics"]["input_tokens"]) == ({"model_id": "d"}, 9)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"llm.function_call": '{"name": "find", "arguments": "{\\"q\\": 1}"}'},
+        {
+            "llm.output_messages.0.message.function_call_name": "find",
+            "llm.output_messages.0.message.function_call_arguments_json": '{"q": 1}',
+        },
+    ],
+)
+def test_openinferences_legacy_function_call_is_a_call(attributes):
+    assert shapes(steps_of([span(1, openinference__span__kind="LLM", **attributes)])) == [("tool_call", CONTENTS[2])]
+
+
+def test_openllmetrys_session_and_anthropics_cached_tokens_are_read():
+    attributes = {
+        "llm.request.type": "chat",
+        "traceloop.association.properties.session_id": "s",
+        "gen_ai.completion.0.content": "Yes",
+        "gen_ai.usage.prompt_tokens": 4,
+        "gen_ai.usage.cache_read_input_tokens": 100_000,
+        "gen_ai.usage.cache_creation_input_tokens": 2000,
+    }
+    for stated in (4, 102_004):
+        [step] = steps_of([span(1, **attributes | {"gen_ai.usage.prompt_tokens": stated})])
+        counts = [step["metrics"][f"{name}_tokens"] for name in ("input", "cache_read", "cache_write")]
+        assert (step["session_id"], counts) == ("s", [102_004, 100_000, 2000])
+
+
+def test_a_tools_failure_is_kept_when_a_coarse_clock_puts_the_next_prompt_first():
+    steps = steps_of([TURN[0], tool(3, end=4.1, error="slow"), TURN[2]])
+    assert contents(steps) == CONTENTS and steps[3]["error"] == "slow"
+
+
+def test_parallel_tools_without_ids_or_argument_names_find_their_own_calls():
+    parts = [{"type": "tool_call", "id": f"c{q}", "name": "find", "arguments": {"q": q}} for q in (1, 2)]
+    spans = [model(2, None, {"parts": parts}), tool(3, None, "2", "two"), tool(4, None, "1", "one")]
+    said = [(step["tool_call_id"], step.get("input") or step["content"]) for step in steps_of(spans)]
+    assert said == [("c1", {"q": 1}), ("c2", {"q": 2}), ("c2", "two"), ("c1", "one")]
+
+
+PROMPT = records(2, *[("gen_ai.user.message", {"content": word}) for word in ("yes", "no", "yes")])
+CHOICE = records(2, ("gen_ai.choice", {"message": {"content": "Here."}}), ("app.started", {"content": "no message"}))
+CHOICE[0].start_ns += 100
+
+
+@pytest.mark.parametrize(
+    "releases",
+    [
+        [[*CHOICE, model(2), *reversed(PROMPT)]],
+        [[model(2)], [*PROMPT, *CHOICE]],
+        [[model(2), *PROMPT], CHOICE],
+        [[*PROMPT, *CHOICE], [model(2)]],
+    ],
+)
+def test_messages_in_log_records_are_recorded_once_whenever_they_come(releases):
+    steps = steps_of([agent()], *releases, *releases)
+    assert [step["content"] for step in steps if step["step_type"] != "model_call"] == ["yes", "no", "yes", "Here."]
+    assert tokens(steps) == 10 and {step["session_id"] for step in steps} == {"chat-1"}
+
+
+def test_late_log_records_do_not_repeat_the_answer_that_their_span_gave():
+    assert contents(steps_of([model(2, None, says("assistant", "Here."))], CHOICE)) == ["Here."]

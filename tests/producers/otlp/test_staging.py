@@ -1,11 +1,14 @@
+import time
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
-from stepseal.core.errors import LogUnavailable
+from stepseal.core.errors import InvalidInput, LogUnavailable
+from stepseal.producers.otlp.backlog import Backlog, backlog, earlier_files, staging_file
 from stepseal.producers.otlp.staging import Staging
-from tests.producers.otlp.traces import CONTENTS, TURN, agent, tool
+from stepseal.settings import Settings
+from tests.producers.otlp.traces import CONTENTS, TURN, agent, model, records, tool
 
 
 @pytest.fixture
@@ -92,7 +95,63 @@ def test_a_full_staging_refuses_spans_until_a_release_has_emptied_it(tmp_path):
         staging.add([agent()])
 
 
-def test_a_step_that_is_too_large_is_recorded_as_an_error_beside_the_others(staging):
-    staging.add([agent(), tool(2, result="x" * 2**24)])
-    call, error = released(staging)
-    assert call == 'find({"q": 1})' and "the limit is 16 MiB" in error
+def test_a_step_that_the_ledger_refuses_is_recorded_as_an_error_in_its_place(staging):
+    written = []
+
+    def write(writer, steps):
+        if any(step["content"] == "poison" for step in steps):
+            raise InvalidInput("too large")
+        written.extend(step["content"] for step in steps)
+
+    staging.add([agent(), tool(2, result="poison"), tool(3, "c2")])
+    staging.release(write)
+    assert written == [CONTENTS[2], "a tool_result step could not be recorded: too large", *CONTENTS[2:4]]
+
+
+def test_a_trace_that_cannot_be_read_is_kept_as_errors_and_blocks_nothing(staging, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("stepseal.producers.otlp.transcript.tool_call", lambda span: 1 / 0)
+        staging.add([agent(stepseal__subject_id="ann"), tool(2, api_key="secret")])
+        kept = released(staging, "input")
+    assert kept[1]["attributes"]["gen_ai.tool.call.result"] == "found" and "secret" not in str(kept)
+    staging.add([agent(trace=2), tool(2, trace=2)])
+    assert released(staging) == CONTENTS[2:4]
+
+
+def test_the_backlog_shows_what_waits_and_why_until_it_is_written(staging, tmp_path, clock):
+    def down(writer, steps):
+        raise LogUnavailable("the broker is down")
+
+    clock.now = time.time() - 90
+    staging.add([agent(), *TURN, tool(2, trace=2)])
+    with pytest.raises(LogUnavailable):
+        staging.release(down)
+    stuck = backlog(tmp_path / "otlp.sqlite")
+    assert (stuck.spans, stuck.reason, stuck.stuck_s >= 90, stuck.bytes > 0) == (1, "the broker is down", True, True)
+    clock.now += 10
+    released(staging)
+    assert backlog(tmp_path / "otlp.sqlite") == Backlog()
+    assert backlog(tmp_path / "absent.sqlite") is None
+    assert not any(b"Be brief." in path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_a_writer_that_sends_log_records_has_its_whole_traces_wait_for_them(staging, clock):
+    staging.add(records(9, ("gen_ai.user.message", {"content": "Earlier"}), trace=2))
+    staging.add([agent(), model(2)])
+    assert released(staging) == []
+    clock.now += 5
+    staging.add(records(2, ("gen_ai.choice", {"message": {"content": "Here."}})))
+    clock.now += 5
+    assert sorted(released(staging)) == ["Earlier", "Here."]
+
+
+def test_spans_are_staged_outside_the_folders_that_may_be_deleted(tmp_path, monkeypatch):
+    for kind in ("cache", "data"):
+        monkeypatch.setattr(f"stepseal.producers.otlp.backlog.user_{kind}_path", lambda _, kind=kind: tmp_path / kind)
+    settings = Settings(state=tmp_path / "state")
+    earlier = {tmp_path / folder / "otlp-ab.sqlite" for folder in ("state", "cache/ab/state")}
+    for path in earlier:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    assert staging_file(settings, None, "ab").parent == tmp_path / "data/ab/spans"
+    assert set(earlier_files(settings, None, "ab")) == earlier

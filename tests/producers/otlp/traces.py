@@ -52,6 +52,21 @@ def tool(number, call_id="c1", arguments='{"q": 1}', result="found", parent=1, *
     )
 
 
+def any_value(value):
+    if isinstance(value, dict):
+        return {"kvlistValue": {"values": [{"key": key, "value": any_value(each)} for key, each in value.items()]}}
+    if isinstance(value, list):
+        return {"arrayValue": {"values": list(map(any_value, value))}}
+    return {"stringValue": value}
+
+
+def records(number, *events, trace=1):
+    """Log records of span N, all at one instant. An event is a name and a body."""
+    where = {"traceId": f"{trace:032x}", "spanId": f"{number:016x}", "timeUnixNano": str(number * 10**9)}
+    logs = [where | {"eventName": name, "body": any_value(body)} for name, body in events]
+    return read_spans({"resourceLogs": [{"scopeLogs": [{"logRecords": logs}]}]})[0]
+
+
 def says(role, text):
     return {"role": role, "parts": [{"type": "text", "content": text}]}
 

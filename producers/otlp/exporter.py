@@ -1,0 +1,139 @@
+"""An OpenTelemetry span exporter that writes to a ledger, with no server."""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from stepseal.core.errors import ConfigurationError, ConsentRequired, InvalidInput, StepsealError
+from stepseal.producers.dialects.steps import Draft
+from stepseal.producers.otlp import echoes
+from stepseal.producers.otlp.releaser import Releaser
+from stepseal.producers.otlp.spans import Span, read_spans
+from stepseal.producers.otlp.staging import MEMORY, Staging
+
+try:
+    from opentelemetry.sdk.trace import ReadableSpan, export
+except ModuleNotFoundError:
+    raise ConfigurationError("SpanExporter needs an extra: pip install 'stepseal[otel]'") from None
+
+logger = logging.getLogger(__name__)
+
+_MAX_WAITING_BYTES = 256 * 2**20
+_MAX_HEARD = 50_000
+_SEALED_KEYS = "SELECT idempotency_key FROM steps WHERE session_id = ? AND idempotency_key LIKE 'otlp:%'"
+
+
+class _Ledger(Protocol):
+    def log_steps(self, steps: list[Draft], /) -> object: ...
+
+    def flush(self) -> None: ...
+
+    def query(self, sql: str, parameters: list[Any], /) -> list[dict[str, Any]]: ...
+
+
+class SpanExporter(export.SpanExporter):
+    """Turns the spans of an instrumented framework into steps. Give it to a `BatchSpanProcessor`.
+
+    Spans wait in memory until their trace is whole. Shut the tracer provider down before you close the ledger.
+
+    Args:
+        ledger: Any open ledger.
+        timeout_s: How long after its latest span a trace is written without its root.
+    """
+
+    def __init__(self, ledger: _Ledger, *, timeout_s: float = 120) -> None:
+        self._ledger, self._timeout_s = ledger, timeout_s
+        self._heard: deque[echoes.Heard] = deque(maxlen=_MAX_HEARD)
+        self._lock = threading.Lock()
+        self._running: dict[int, tuple[Staging, Releaser]] = {}  # By process: a fork starts afresh.
+        self._closed = False
+
+    def export(self, spans: Sequence[ReadableSpan]) -> export.SpanExportResult:
+        """Write the traces that these spans complete. If the ledger is down, they wait and are tried again."""
+        try:
+            staging, releaser = self._started()
+            read = [_read(span) for span in spans]
+            staging.add(span for usable, _ in read for span in usable)
+        except StepsealError as error:
+            logger.error("%d spans are not recorded: %s", len(spans), error)
+            return export.SpanExportResult.FAILURE
+        releaser.release()
+        if rejected := [reason for _, reasons in read for reason in reasons]:
+            logger.error("%d spans are not recorded: %s", len(rejected), rejected[0])
+            return export.SpanExportResult.FAILURE
+        return export.SpanExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        """Whether every whole trace is in the ledger. It waits as long as the ledger's own `timeout_s`."""
+        return self._closed or self._started()[1].release()
+
+    def shutdown(self) -> None:
+        """Write all that waits, whole or not."""
+        with self._lock:
+            self._closed, running = True, self._running.pop(os.getpid(), None)
+        if running:
+            staging, releaser = running
+            releaser.close()
+            if not releaser.release(everything=True):
+                logger.error("spans are lost, since the ledger did not take them before the exporter shut down")
+            staging.close()
+
+    def saw(self, step: Mapping[str, Any]) -> None:
+        """Session blocks call this with each step that they write."""
+        self._heard.append(echoes.heard(step, time.time()))
+
+    def _started(self) -> tuple[Staging, Releaser]:
+        with self._lock:
+            if self._closed:
+                raise ConfigurationError("the exporter is shut down")
+            if os.getpid() not in self._running:
+                staging = Staging(MEMORY, timeout_s=self._timeout_s, max_bytes=_MAX_WAITING_BYTES, recall=self._recall)
+                self._running[os.getpid()] = staging, Releaser(staging, self._write)
+            return self._running[os.getpid()]
+
+    def _write(self, _writer: str, steps: list[Draft]) -> None:
+        sessions = {session for step in steps for session in echoes.sessions_of(step)}
+        others = [each for each in self._heard.copy() if each.session_id in sessions]
+        try:
+            self._ledger.log_steps(echoes.without_echoes(steps, others))
+            self._ledger.flush()
+        except ConsentRequired as error:  # It would block all that follows, so find the steps that it concerns.
+            if len(steps) == 1:
+                logger.error("a step is not recorded: %s", error)
+            else:
+                self._write(_writer, steps[: len(steps) // 2])
+                self._write(_writer, steps[len(steps) // 2 :])
+
+    def _recall(self, session_id: str) -> list[str]:
+        """Asked only when a prompt has history that this process has not seen."""
+        try:
+            return [row["idempotency_key"] for row in self._ledger.query(_SEALED_KEYS, [session_id])]
+        except StepsealError:  # A writer may not read. The history is then recorded again.
+            return []
+
+
+def _read(span: ReadableSpan) -> tuple[list[Span], list[str]]:
+    context, parent = span.get_span_context(), span.parent
+    fields = {
+        "trace_id": context and f"{context.trace_id:032x}",
+        "span_id": context and f"{context.span_id:016x}",
+        # A parent in another process never comes here.
+        "parent_span_id": f"{parent.span_id:016x}" if parent and not parent.is_remote else None,
+        "name": span.name,
+        "start_time": span.start_time,
+        "end_time": span.end_time,
+        "status": {"code": span.status.status_code.name, "message": span.status.description},
+        "attributes": dict(span.attributes or {}),
+        "events": [{"name": event.name, "attributes": dict(event.attributes or {})} for event in span.events],
+        "resource": {"attributes": dict(span.resource.attributes)},
+        "dropped_attributes_count": span.dropped_attributes + sum(event.dropped_attributes for event in span.events),
+        "dropped_events_count": span.dropped_events,
+    }
+    try:
+        return read_spans(fields)
+    except InvalidInput as error:
+        return [], [str(error)]
