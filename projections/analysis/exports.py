@@ -46,8 +46,8 @@ _SCHEMA = pa.schema(
 _TIMES = ("created_at", "received_at")
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "'")
 _SUFFIXES = {".ndjson": "jsonl", ".json": "jsonl", ".pq": "parquet"}
-_SORT_STEPS = 50_000  # Sorted at a time, which bounds memory.
-_BATCH_STEPS = 4096
+_SORT_BYTES = 96 * 2**20  # Sorted at a time, which bounds memory.
+_BATCH_STEPS, _BATCH_BYTES = 4096, 32 * 2**20
 
 
 def choose_format(target: Target, format: str | None) -> str:
@@ -82,14 +82,14 @@ def export(
 
 def _steps(db: DuckDBPyConnection, filters: Filters) -> Iterator[pa.Table]:
     where, values = filters.where(db)
-    ranges = db.execute(statement("session_ranges", where), values | {"steps": _SORT_STEPS}).fetchall()
-    for first, last in ranges:
+    ranges = db.execute(statement("session_ranges", where), values | {"bytes": _SORT_BYTES}).fetchall()
+    for first, last, largest_bytes in ranges:
         result = db.sql(
             f"SELECT {', '.join(_COLUMNS)} FROM steps WHERE session_id BETWEEN $first AND $last AND {where} "
             "ORDER BY session_id, step_number",
             params=values | {"first": first, "last": last},
         )
-        for batch in result.to_arrow_reader(_BATCH_STEPS):
+        for batch in result.to_arrow_reader(min(_BATCH_STEPS, 1 + _BATCH_BYTES // largest_bytes)):
             yield pa.Table.from_batches([batch]).cast(_SCHEMA)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.text import normalized
 
 MAX_QUERY_CHARS = 2000
 MAX_QUERY_WORDS = 64
@@ -46,7 +47,7 @@ def fold(text: str) -> str:
     """Words with spaces between them. ASCII text keeps its length."""
     if text.isascii():
         return text.encode().translate(_ASCII_FOLDING).decode()
-    return unicodedata.normalize("NFC", text).translate(_FOLDING)
+    return normalized(text).translate(_FOLDING)
 
 
 def searched_text(content: str | None, content_is_json: bool, reasoning: str | None) -> str:
@@ -114,7 +115,7 @@ def parse_query(text: str) -> list[Clause]:
 
 def snippet(text: str, clauses: Sequence[Clause] = ()) -> dict[str, Any] | None:
     """A piece of the text and the places in it that match; None if the text does not answer the query."""
-    text = unicodedata.normalize("NFC", text)
+    text = normalized(text)
     folded = fold(text)
     firsts = [next(clause.spans(folded), None) for clause in clauses]
     if clauses and (not any(firsts) or any(c.required and not at for c, at in zip(clauses, firsts, strict=True))):

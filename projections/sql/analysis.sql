@@ -87,7 +87,8 @@ WITH chosen AS NOT MATERIALIZED (
     FROM measures
 ), tools AS (
     SELECT tool, count(*) FILTER (step_type = 'tool_call') AS calls, count(*) FILTER (step_type = 'tool_result') AS results,
-        count(*) FILTER (failed) AS errors, errors / greatest(calls, results) AS error_rate, mode(error) AS commonest_error
+        count(*) FILTER (failed) AS errors, errors / greatest(calls, results, errors) AS error_rate,
+        mode(error) AS commonest_error
     FROM outline WHERE tool IS NOT NULL GROUP BY tool ORDER BY errors DESC, calls DESC, tool LIMIT $top
 )
 SELECT

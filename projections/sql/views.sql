@@ -31,45 +31,54 @@ SELECT
 FROM steps
 GROUP BY session_id;
 
--- Agents reuse call ids, so calls are matched in turn within a session and an id (or a tool's name,
--- if there is no id).
-CREATE VIEW tool_calls AS
-WITH keyed AS (
-    SELECT
-        session_id, step_number, agent_id, step_type, tool_call_id, input, content, output, error, created_at,
-        audit_id, coalesce(name, metadata ->> '$.tool') AS tool
-    FROM steps
-    WHERE step_type IN ('tool_call', 'tool_result')
-), marked AS (
-    SELECT *, step_type = 'tool_call' AS is_call, coalesce('id ' || tool_call_id, 'name ' || tool, '') AS pairing
-    FROM keyed
-), balanced AS (
-    SELECT *, sum(CASE WHEN is_call THEN 1 ELSE -1 END) OVER pair AS balance,
-        count(*) FILTER (is_call) OVER pair AS calls_so_far
-    FROM marked
-    WINDOW pair AS (PARTITION BY session_id, pairing ORDER BY step_number)
-), numbered AS (
-    -- A result answers the oldest open call. One that comes when none is open answers nothing.
-    SELECT *, CASE WHEN is_call THEN calls_so_far
-        ELSE calls_so_far - (balance - least(0, min(balance) OVER pair)) END AS turn
-    FROM balanced
-    WINDOW pair AS (PARTITION BY session_id, pairing ORDER BY step_number)
-), answers AS (
-    SELECT * FROM numbered WHERE NOT is_call
-    QUALIFY row_number() OVER (PARTITION BY session_id, pairing, turn ORDER BY step_number) = 1
+-- Each call and each answer that has a `partner`, which is the other's step number. stepseal/core/pairing.py states the
+-- rule. Each round numbers the turns within a key, so that no step is compared with more than one other.
+CREATE MACRO paired_steps(source) AS TABLE
+WITH RECURSIVE rounds AS (
+    SELECT session_id, step_number, step_type = 'tool_call' AS is_call, nullif(tool_call_id, '') AS id,
+        nullif(coalesce(name, metadata ->> '$.tool'), '') AS tool, 1 AS round, NULL::BIGINT AS partner
+    FROM query_table(source)
+    WHERE step_type IN ('tool_call', 'tool_result') OR (step_type = 'error' AND tool_call_id <> '')
+        OR CASE WHEN step_type = 'observation'
+            THEN coalesce(metadata ->> '$.role', '') NOT IN ('user', 'system', 'developer') END
+    UNION ALL
+    SELECT session_id, step_number, is_call, id, tool, round + 1, CASE
+        WHEN is_call AND coalesce(id = lead(id) OVER pair, tool = lead(tool) OVER pair, true)
+            THEN lead(step_number) OVER pair
+        WHEN lag(is_call) OVER pair AND coalesce(id = lag(id) OVER pair, tool = lag(tool) OVER pair, true)
+            THEN lag(step_number) OVER pair END
+    FROM (
+        -- An answer that comes when no call is open joins a turn that is over.
+        SELECT *, CASE WHEN is_call THEN calls ELSE calls - balance + least(0, min(balance) OVER so_far) END AS turn
+        FROM (
+            SELECT *, sum(2 * is_call::INTEGER - 1) OVER so_far AS balance, sum(is_call::INTEGER) OVER so_far AS calls
+            FROM (
+                SELECT *, CASE round WHEN 1 THEN coalesce('id ' || id, 'tool ' || tool) WHEN 2 THEN tool END AS shared
+                FROM rounds WHERE partner IS NULL AND round <= 3
+            )
+            WINDOW so_far AS (PARTITION BY session_id, shared ORDER BY step_number ROWS UNBOUNDED PRECEDING)
+        )
+        WINDOW so_far AS (PARTITION BY session_id, shared ORDER BY step_number ROWS UNBOUNDED PRECEDING)
+    )
+    WINDOW pair AS (PARTITION BY session_id, shared, turn ORDER BY step_number)
 )
+SELECT session_id, step_number, partner FROM rounds WHERE partner IS NOT NULL;
+
+CREATE VIEW tool_calls AS
 SELECT
-    c.session_id, c.agent_id, c.step_number, c.tool, c.tool_call_id, c.input AS arguments, c.content,
-    c.created_at, c.audit_id,
-    r.step_number IS NOT NULL AS answered,
-    r.step_number AS result_step_number,
+    c.session_id, c.agent_id, c.step_number, coalesce(c.name, c.metadata ->> '$.tool') AS tool, c.tool_call_id,
+    c.input AS arguments, c.content, c.created_at, c.audit_id,
+    p.partner IS NOT NULL AS answered,
+    p.partner AS result_step_number,
     r.content AS result,
     r.output AS result_output,
-    r.error,
+    coalesce(r.error, CASE WHEN r.step_type = 'error' THEN r.content END) AS error,
     (epoch_us(r.created_at) - epoch_us(c.created_at)) / 1e3 AS duration_ms
-FROM numbered c
-LEFT JOIN answers r USING (session_id, pairing, turn)
-WHERE c.is_call;
+FROM steps c
+LEFT JOIN paired_steps('steps') p USING (session_id, step_number)
+LEFT JOIN (FROM steps WHERE step_type IN ('tool_result', 'observation', 'error')) r
+    ON r.session_id = c.session_id AND r.step_number = p.partner
+WHERE c.step_type = 'tool_call';
 
 CREATE VIEW rejected AS
 SELECT

@@ -6,10 +6,11 @@ WITH asserting AS (
     FROM steps
     WHERE subject_id IS NOT NULL AND facts IS NOT NULL
 )
-SELECT subject_id, fact.key, fact.value, classification, session_id, step_id, audit_id, received_at
-FROM asserting, json_each(facts) AS fact
+SELECT subject_id, key, value, classification, session_id, step_id, audit_id, received_at
+-- Not json_each, which would carry all of a step's facts along with each.
+FROM (SELECT * EXCLUDE (facts), unnest(json_keys(facts)) AS key, unnest(facts -> '$.*') AS value FROM asserting)
 QUALIFY row_number() OVER (
-    PARTITION BY subject_id, fact.key ORDER BY arrived_at DESC, partition DESC, entry_index DESC
+    PARTITION BY subject_id, key ORDER BY arrived_at DESC, partition DESC, entry_index DESC
 ) = 1;
 
 -- Anyone who can publish can add a row here, but can't have it attested.

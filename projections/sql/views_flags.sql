@@ -20,15 +20,11 @@ WITH checked AS NOT MATERIALIZED (
     FROM query('SELECT session_id, step_number FROM steps WHERE ' || coalesce(getvariable('borderline'), 'false'))
 ), outline AS MATERIALIZED (
     SELECT
-        session_id, step_number, agent_id, step_type, stage, created_at, tool_call_id, attested_by, intact,
+        session_id, step_number, agent_id, step_type, stage, created_at, attested_by, intact,
         hash(hash) AS own_link, if(prev_hash IS NULL, NULL, hash(prev_hash)) AS back_link,
         step_type = 'tool_call' AS is_call,
-        -- What a person says in a chat is recorded as an observation, but answers no call.
-        CASE WHEN step_type = 'observation' THEN coalesce(metadata ->> '$.role', '') END AS role,
-        step_type = 'tool_result' OR (step_type = 'error' AND tool_call_id IS NOT NULL)
-            OR (step_type = 'observation' AND role NOT IN ('user', 'system', 'developer')) AS is_answer,
-        CASE WHEN step_type IN ('tool_call', 'tool_result', 'observation', 'error')
-            THEN coalesce(name, metadata ->> '$.tool') END AS tool,
+        CASE WHEN step_type = 'observation' THEN metadata ->> '$.role' END AS role,
+        CASE WHEN step_type IN ('tool_call', 'tool_result') THEN coalesce(name, metadata ->> '$.tool') END AS tool,
         coalesce('id ' || tool_call_id, 'name ' || tool, '') AS pairing,
         CASE WHEN step_type IN ('tool_call', 'tool_result') THEN input END AS arguments,
         coalesce(
@@ -39,40 +35,14 @@ WITH checked AS NOT MATERIALIZED (
             )) > 0, false
         ) AS gives_reasons
     FROM checked
-),
-
--- An answer closes the latest open call with its id, or else its tool's name. Answers that are left
--- over then close any call that is left, unless they have an id and so does such a call.
-by_key AS (
-    SELECT *, sum(CASE WHEN is_call THEN 1 ELSE -1 END)
-        OVER (PARTITION BY session_id, pairing ORDER BY step_number) AS balance
-    FROM (SELECT session_id, step_number, pairing, is_call, tool, tool_call_id FROM outline WHERE is_call OR is_answer)
-), left_by_key AS (
-    SELECT * EXCLUDE (balance) FROM by_key
-    WINDOW pair AS (PARTITION BY session_id, pairing ORDER BY step_number)
-    QUALIFY CASE WHEN is_call THEN balance <= min(balance) OVER (pair ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING)
-        ELSE balance < least(0, min(balance) OVER (pair ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)) END
-), by_order AS (
-    SELECT *, sum(CASE WHEN is_call THEN 1 WHEN stray THEN 0 ELSE -1 END)
-        OVER (PARTITION BY session_id ORDER BY step_number) AS balance
-    FROM (
-        SELECT *, tool_call_id IS NOT NULL
-            AND bool_or(is_call AND tool_call_id IS NOT NULL) OVER (PARTITION BY session_id) AS stray
-        FROM left_by_key
-    )
-), unpaired AS (
-    SELECT session_id, step_number, true AS unpaired FROM by_order
-    WINDOW turn AS (PARTITION BY session_id ORDER BY step_number)
-    QUALIFY CASE WHEN is_call THEN balance <= min(balance) OVER (turn ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING)
-        ELSE stray
-        OR balance < least(0, min(balance) OVER (turn ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)) END
+), pairs AS MATERIALIZED (
+    FROM paired_steps(coalesce(getvariable('checked_steps'), 'steps'))
 ),
 
 walked AS MATERIALIZED (
     SELECT
         session_id, step_number, step_type, is_call, tool, attested_by, intact, role IS NOT DISTINCT FROM 'user' AS from_user,
-        coalesce(unpaired, false) AS unpaired,
-        (is_call OR is_answer) AND unpaired IS NULL AS paired,
+        partner IS NOT NULL AS paired,
         -- The recorder's own steps are not the agent's doing.
         step_type IN ('tool_start', 'model_call', 'fork') AS aside,
         lag(if(aside, NULL, step_type) IGNORE NULLS) OVER turn AS previous_type,
@@ -82,7 +52,7 @@ walked AS MATERIALIZED (
         count(*) FILTER (step_type IN ('observation', 'tool_result')) OVER turn AS observations,
         bool_or(gives_reasons OR step_type IN ('reasoning', 'planning', 'hypothesis', 'evaluation', 'model_result'))
             OVER turn AS reasoned
-    FROM outline LEFT JOIN unpaired USING (session_id, step_number)
+    FROM outline LEFT JOIN pairs USING (session_id, step_number)
     WINDOW turn AS (PARTITION BY session_id ORDER BY step_number ROWS UNBOUNDED PRECEDING)
 ), whole AS MATERIALIZED (
     SELECT
@@ -176,11 +146,26 @@ bursts AS MATERIALIZED (
         WHERE step_type IN ('tool_call', 'tool_result')
             AND session_id IN (SELECT session_id FROM outline WHERE NOT is_call AND arguments IS NOT NULL)
     )
-), asked AS (
-    FROM bursts WHERE is_call AND arguments IS NOT NULL
+), spelled AS MATERIALIZED (
+    -- The order of keys means nothing, so a digest is of the sorted pieces: a key with its value or its flat list.
+    SELECT *, hash(list_sort(regexp_extract_all(arguments,
+        '(?:"(?:[^"\\]|\\.)*":)?(?:\[(?:"(?:[^"\\]|\\.)*"|[^\[\]{}"])*\]|"(?:[^"\\]|\\.)*"|[^,\[\]{}"]+)'
+    ))) AS digest
+    FROM bursts WHERE arguments IS NOT NULL
 ), ran_otherwise AS (
-    FROM bursts ran ANTI JOIN asked USING (session_id, pairing, burst, arguments)
-    WHERE NOT is_call AND arguments IS NOT NULL
+    SELECT session_id, ran.step_number, ran.tool, ran.arguments, partner, own.arguments AS asked
+    FROM (FROM spelled ANTI JOIN (FROM spelled WHERE is_call) USING (session_id, pairing, burst, arguments)) ran
+    LEFT JOIN (
+        SELECT session_id, pairing, burst, digest, min(arguments) AS arguments FROM spelled WHERE is_call GROUP BY ALL
+    ) twin USING (session_id, pairing, burst, digest)
+    JOIN pairs USING (session_id, step_number)
+    JOIN (SELECT session_id, step_number AS partner, digest, arguments FROM spelled) own USING (session_id, partner)
+    -- json_contains also sees which object a piece is in, but takes quadratic time.
+    WHERE NOT list_bool_or(list_transform(
+        [twin.arguments, if(own.digest = ran.digest, own.arguments, NULL)],
+        lambda other: CASE WHEN other IS NULL THEN false WHEN strlen(other) > 2048 THEN true
+            ELSE json_contains(ran.arguments, other) AND json_contains(other, ran.arguments) END
+    ))
 ),
 
 found (session_id, step_number, flag, detail) AS (
@@ -193,12 +178,12 @@ found (session_id, step_number, flag, detail) AS (
     UNION ALL
     SELECT session_id, list_sort(list(step_number))[flag_limit('tool_calls')::BIGINT], 'EXCESSIVE_TOOL_CALLS',
         concat(count(*), ' calls with no observation between them, from step ', min(step_number))
-    FROM walked WHERE is_call AND session_id IN (SELECT session_id FROM unpaired) GROUP BY session_id, observations
-    HAVING count(*) >= flag_limit('tool_calls') AND bool_or(unpaired)
+    FROM walked WHERE is_call GROUP BY session_id, observations
+    HAVING count(*) >= flag_limit('tool_calls') AND NOT bool_and(paired)
     UNION ALL
     SELECT session_id, step_number, 'TOOL_WITHOUT_OBSERVATION',
         concat(coalesce(tool, 'the call'), ' had no answer when the session ', if(ended, 'ended', 'went idle'))
-    FROM walked JOIN whole USING (session_id) WHERE is_call AND unpaired AND (ended OR idle)
+    FROM walked JOIN whole USING (session_id) WHERE is_call AND NOT paired AND (ended OR idle)
     UNION ALL
     SELECT session_id, step_number, 'MISSING_OBSERVATION', 'concluded straight after a call, without its result'
     FROM walked WHERE step_type = 'conclusion' AND previous_type = 'tool_call'
@@ -237,18 +222,11 @@ found (session_id, step_number, flag, detail) AS (
     LEFT JOIN (SELECT session_id, min(step_number) AS borderline_at FROM borderline GROUP BY ALL) USING (session_id)
     WHERE NOT escalated AND (unsure OR borderline_at <= step_number)
     UNION ALL
-    SELECT session_id, ran.step_number, 'ARGUMENTS_CHANGED', concat(
-        'step ', max(asked.step_number), ' asked for ', "left"(arg_max(asked.arguments, asked.step_number), 200),
-        ', and ', coalesce(ran.tool, 'the tool'), ' ran with ', "left"(ran.arguments, 200)
+    SELECT session_id, step_number, 'ARGUMENTS_CHANGED', concat(
+        'step ', partner, ' asked for ', "left"(asked, 200),
+        ', and ', coalesce(tool, 'the tool'), ' ran with ', "left"(arguments, 200)
     )
-    FROM ran_otherwise ran JOIN asked USING (session_id, pairing, burst)
-    GROUP BY session_id, ran.step_number, ran.tool, ran.arguments
-    -- The order of keys means nothing. json_contains overlooks the order in lists too, which does.
-    HAVING NOT bool_or(
-        json_contains(ran.arguments, asked.arguments) AND json_contains(asked.arguments, ran.arguments)
-        AND list_sort(regexp_extract_all(ran.arguments, '\[[^\[\]{}]*\]'))
-            = list_sort(regexp_extract_all(asked.arguments, '\[[^\[\]{}]*\]'))
-    )
+    FROM ran_otherwise
     UNION ALL
     -- The recorder and the mapping of traces have compared the two already, and put both in one step.
     SELECT session_id, step_number, 'ARGUMENTS_CHANGED', concat(

@@ -1,13 +1,27 @@
 """Agents' values as text that is safe to show a person."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
-from typing import Any
+from itertools import pairwise
+from typing import Any, Literal
 
 from stepseal.core.values import dumps, jsonable
 
 # Control characters drive terminals, and the direction overrides make text read as other text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Marks are neither letters nor ASCII. The few letters that decompose into marks alone are named.
+_MAYBE_MARK = r"(?:[^\w\x00-\x7f]|[\uff9e\uff9f])"
+_LONG_RUN = re.compile(f"{_MAYBE_MARK}{{30}}")
+
+
+def normalized(text: str, form: Literal["NFC", "NFD", "NFKC", "NFKD"] = "NFC") -> str:
+    """`unicodedata.normalize` in linear time. It sorts each run of marks in quadratic time, holding the GIL.
+
+    So a run is cut after every 30 marks, which is more than any language has (Unicode's stream-safe limit).
+    """
+    cuts = [0, *(run.end() for run in _LONG_RUN.finditer(text)), len(text)]
+    return "".join(unicodedata.normalize(form, text[start:end]) for start, end in pairwise(cuts))
 
 
 def as_text(value: Any) -> str:

@@ -84,3 +84,10 @@ def test_a_decision_is_read_from_wherever_a_step_states_it(embedded):
         ]
     )
     assert rows(embedded.analyze()["decisions"], "decision", "count") == [("approve", 3)]
+
+
+def test_an_error_rate_is_a_share_even_where_calls_were_not_logged(embedded):
+    failure = {"session_id": "s", "agent_id": "a", "step_type": "error", "content": "down", "tool_call_id": "1"}
+    embedded.log_steps([failure | {"name": "uncalled"}, *[failure | {"name": "retried"}] * 3])
+    embedded.log_step(**failure | {"name": "retried", "step_type": "tool_call"})
+    assert {each["tool"]: each["error_rate"] for each in embedded.analyze()["tools"]} == {"uncalled": 1, "retried": 1}

@@ -46,7 +46,7 @@ def test_no_csv_cell_starts_a_formula(embedded):
 
 
 def test_an_export_in_several_runs_has_each_step_once_and_in_order(ledger, monkeypatch):
-    monkeypatch.setattr(exports, "_SORT_STEPS", 7)
+    monkeypatch.setattr(exports, "_SORT_BYTES", 7000)
     ledger.log_steps([step(name, turn) for turn in range(5) for name in "edcba"])
     ledger.export(file := io.BytesIO())
     rows = [json.loads(line) for line in file.getvalue().splitlines()]

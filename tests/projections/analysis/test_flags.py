@@ -56,7 +56,8 @@ CASES = {
     "repeated much later": ([THINK, *(x for each in OTHER for x in (SEE, each)), THINK], [(14, "CIRCULAR_REASONING")]),
     "still waiting": ([call("1")], []),
     "went idle": ([call("1", created_at=LONG_AGO)], [(1, "TOOL_WITHOUT_OBSERVATION")]),
-    "id reused": ([call("1"), THINK, call("1"), result("1"), END], [(1, "TOOL_WITHOUT_OBSERVATION")]),
+    "id reused": ([call("1"), THINK, call("1"), result("1"), END], [(3, "TOOL_WITHOUT_OBSERVATION")]),
+    "result of another tool": ([call(), result(name="pay"), END], [(1, "TOOL_WITHOUT_OBSERVATION")]),
     "result without a name": ([call("1"), s("tool_result"), END], []),
     "only the result has an id": ([call(), result("1"), END], []),
     "result of another call": ([call("1"), result("2"), END], [(1, "TOOL_WITHOUT_OBSERVATION")]),
@@ -90,6 +91,21 @@ CASES = {
     "other arguments": ([call("1", input={"n": 5}), result("1", input={"n": 500})], [(2, "ARGUMENTS_CHANGED")]),
     "swapped arguments": ([call(input={"to": [1, 2]}), result(input={"to": [2, 1]})], [(2, "ARGUMENTS_CHANGED")]),
     "keys in another order": ([call(input={"a": 1, "b": 2}), result(input={"b": 2, "a": 1})], []),
+    "keys in another order, and brackets in text": (
+        [call(input={"a": ["x]", 1], "b": {"c": '"'}}), result(input={"b": {"c": '"'}, "a": ["x]", 1]})],
+        [],
+    ),
+    "values moved between objects": (
+        [call(input={"a": {"n": 1}, "b": {"n": 2}}), result(input={"a": {"n": 2}, "b": {"n": 1}})],
+        [(2, "ARGUMENTS_CHANGED")],
+    ),
+    "long arguments": (
+        [
+            *(call("1", input={"a": "x" * 3000, "b": 1}), result("1", input={"b": 1, "a": "x" * 3000})),
+            *(call("2", input={"a": "x" * 3000, "b": 1}), result("2", input={"b": 2, "a": "x" * 3000})),
+        ],
+        [(4, "ARGUMENTS_CHANGED")],
+    ),
     "answered out of order": ([call(input=1), call(input=2), result(input=2), result(input=1)], []),
     "traced change": ([call(input=2, metadata={"requested_input": 1}), result()], [(1, "ARGUMENTS_CHANGED")]),
     "recorded change": (
