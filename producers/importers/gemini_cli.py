@@ -73,6 +73,8 @@ class GeminiCli(Reader):
             records = [record for _, record in chat.records.values()]
             listed = {label(lookup(call, "id")) for each in records for call in as_list(each.get("toolCalls"))} - {None}
             for (place, (self.line, record)), following in zip_longest(chat.records.items(), records[1:]):
+                if following is None and not is_whole:  # The bad line may be this message again, with more in it.
+                    break
                 is_last = following is None or (
                     following.get("type") == "user" and bool(_said(following, listed).parts)
                 )
