@@ -3,9 +3,6 @@
 from typing import Any, NamedTuple
 
 from stepseal.core.values import MAX_DEPTH
-from stepseal.producers.dialects.fields import embedded_json, label, lookup
-
-__all__ = ["embedded_json", "label", "lookup"]
 
 TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep"
 

@@ -98,7 +98,7 @@ class _Tee:
         except BaseException as error:
             self._exchange.end(None if isinstance(error, GeneratorExit) else error)
             raise
-        self._exchange.end()
+        self._exchange.end(read_to_end=True)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
@@ -110,7 +110,7 @@ class _Tee:
         except BaseException as error:
             self._exchange.end(None if isinstance(error, GeneratorExit) else error)
             raise
-        self._exchange.end()
+        self._exchange.end(read_to_end=True)
 
     def close(self) -> None:
         try:
