@@ -16,6 +16,7 @@ from stepseal.core.signatures import documented
 from stepseal.core.step import Step
 from stepseal.producers.publishers.outgoing import prepare, prepare_all
 from stepseal.producers.publishers.receipt import Receipt
+from stepseal.producers.recorder.recorder import Recorder
 from stepseal.producers.recorder.session import Session, in_thread
 from stepseal.retries import apoll, poll
 from stepseal.service.contract import Service, open_service
@@ -43,8 +44,8 @@ class Ledger:
     `outcome` take one value or a list; `since` and `until` take 7d, 24h, a date or a time.
     """
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, recorder: Recorder | None = None) -> None:
+        self._service, self._recorder = service, recorder or Recorder(service.redact)
 
     @staticmethod
     def open(
@@ -59,7 +60,10 @@ class Ledger:
 
     def close(self) -> None:
         """Flush, and let go of files and connections. Raises if a step could not be written."""
-        self._service.close()
+        try:
+            self._recorder.flush()
+        finally:
+            self._service.close()
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +82,7 @@ class Ledger:
     def session(self, session_id: str, agent_id: str, **defaults: Unpack[Details]) -> Session:
         """A block whose steps all get these ids, and any other fields given here."""
         prepare({"session_id": session_id, "agent_id": agent_id, "step_type": "-", "content": None, **defaults})
-        return Session(self.log_step, session_id, agent_id, **defaults)
+        return Session(self.log_step, self._recorder, session_id, agent_id, **defaults)
 
     def log_step(self, **fields: Unpack[StepFields]) -> Receipt:
         """Publish one step; `Step` explains its fields. Embedded, it is durable on return; on Kafka, queued."""
@@ -90,6 +94,7 @@ class Ledger:
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once the log holds every step published so far, durably. Raises otherwise."""
+        self._recorder.flush()
         self._service.publisher.flush(timeout)
 
     def wait(self, receipts: Sequence[Receipt], timeout: float | None = None) -> list[Outcome]:
@@ -222,7 +227,7 @@ class Ledger:
         """A block in which recorded calls get their recorded results. It calls no tool or model and writes nothing."""
         from stepseal.rerun.runs import rerun
 
-        return rerun(self.replay_session(session_id), self.log_step)
+        return rerun(self.replay_session(session_id), self.log_step, self._recorder)
 
     def fork(
         self,
@@ -235,7 +240,8 @@ class Ledger:
         """A re-run that goes live after step `at`, or after the results in `replace`, as the new session `into`."""
         from stepseal.rerun.runs import fork
 
-        return fork(self.replay_session, self.log_step, self._service.publish, session_id, at, replace, into)
+        publish = self._service.publish
+        return fork(self.replay_session, self.log_step, self._recorder, publish, session_id, at, replace, into)
 
     def diff(self, a: str, b: str) -> SessionDiff:
         """Where the sessions with these two ids part."""
@@ -315,11 +321,11 @@ class Ledger:
 
         By default the actor may write and read; `roles` gives it those of an API key instead.
         """
-        return Actor(self._service.run("as_actor", name=name, purpose=purpose, roles=roles))
+        return Actor(self._service.run("as_actor", name=name, purpose=purpose, roles=roles), self._recorder)
 
     def authenticate(self, token: str, *, purpose: str | None = None) -> "Actor":
         """The actor that an API key or OIDC token names. Call it for each request, so that revocation holds."""
-        return Actor(self._service.run("authenticate", token=token, purpose=purpose))
+        return Actor(self._service.run("authenticate", token=token, purpose=purpose), self._recorder)
 
     def create_api_key(self, name: str, roles: str | Iterable[str]) -> str:
         """Returns the token, which can't be shown again. The roles are writer, auditor, approver, analyst and admin."""
@@ -420,8 +426,8 @@ class Ledger:
 class Actor(Ledger):
     """A ledger as one caller may use it. What its roles and grants don't permit raises AccessDenied."""
 
-    def __init__(self, guard: "Guard") -> None:
-        super().__init__(guard)
+    def __init__(self, guard: "Guard", recorder: Recorder | None = None) -> None:
+        super().__init__(guard, recorder)
         self._guard = guard
 
     @property

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from stepseal.core.errors import ConfigurationError
+from stepseal.core.redaction import Redact
 
 # Absolute, so that a later chdir moves nothing.
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
@@ -25,6 +26,7 @@ class Settings(BaseSettings):
     state: Folder | None = None
     staging: Folder | None = None
     spool: Folder | None = None
+    redact: Literal["secrets"] | Redact | None = None
     token: str | None = Field(default=None, repr=False)
     purpose: str | None = None
     branch: str | None = None

@@ -1,4 +1,4 @@
-"""Steps on disk, waiting for Kafka. Each writer has a folder, locked while it lives, of numbered files."""
+"""Steps on disk, waiting for Kafka or a server. Each writer has a folder, locked while it lives, of numbered files."""
 
 import logging
 import os
@@ -109,6 +109,15 @@ def discard(path: Path, steps: Sequence[Outgoing | None]) -> None:
         logger.error("%d damaged lines of the spool could not be delivered; their file is kept as %s", damaged, kept)
     else:
         path.unlink()
+
+
+def set_aside(path: Path, refused: Sequence[Outgoing]) -> Path:
+    """Keep the steps of a file that the ledger will not take, as JSON lines."""
+    kept = path.parent.with_suffix(f".{path.stem}.refused")
+    with open(kept, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.writelines(step.body + b"\n" for step in refused)
+    sync(kept, kept.parent)
+    return kept
 
 
 def orphans(root: Path) -> Iterator[Path]:

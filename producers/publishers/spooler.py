@@ -1,25 +1,25 @@
-"""Publishing through a spool: steps go to disk first, and a thread takes them on to Kafka."""
+"""Publishing through a spool: steps go to disk first, and a thread takes them on to Kafka or a server."""
 
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
+from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
-from stepseal.core.errors import IntegrityError, LogUnavailable, StepsealError
+from stepseal.core.errors import ConsentRequired, IntegrityError, InvalidInput, LogUnavailable, StepsealError
 from stepseal.files import at_fork
 from stepseal.producers.publishers import spool
-from stepseal.producers.publishers.kafka import KafkaPublisher
 from stepseal.producers.publishers.outgoing import Outgoing
-from stepseal.producers.publishers.receipt import Receipt
-from stepseal.stream.kafka.log import KafkaLog
+from stepseal.producers.publishers.receipt import Publisher, Receipt
 from stepseal.stream.log import batches
 
 logger = logging.getLogger(__name__)
 
+COURIER = "stepseal-spool"  # The name of its thread.
 _GATHER_S = 0.02
 _ADOPT_INTERVAL_S = 5.0
 _RETRY_S = 0.5
@@ -29,20 +29,29 @@ class _Closed(Exception):
     pass
 
 
-class SpoolingPublisher:
-    """A file is deleted only after Kafka has its steps. If it is sent twice, the sequencer drops the repeats."""
+class Carrier(Publisher, Protocol):
+    """What takes steps from the spool to the log."""
 
-    def __init__(self, log: KafkaLog, folder: Path) -> None:
-        self._log = log
-        self._cluster = log.cluster
-        self._root = folder / log.cluster.steps_topic
+    def drain(self, timeout_s: float) -> int:
+        """Wait for the steps published so far. Returns how many the log has not accepted yet."""
+
+    def abandon(self) -> None:
+        """Drop whatever is still queued."""
+
+
+class SpoolingPublisher:
+    """A file is deleted only after the log has its steps. If it is sent twice, the sequencer drops the repeats."""
+
+    def __init__(
+        self, carrier: Carrier, root: Path, timeout_s: float, unavailable: Callable[[str], LogUnavailable]
+    ) -> None:
+        self._carrier, self._root, self._timeout_s, self._unavailable = carrier, root, timeout_s, unavailable
         self.start_afresh()
         _publishers.add(self)
         if any(self._root.glob("*.writer")):
             self._start()
 
     def start_afresh(self) -> None:
-        self._kafka = KafkaPublisher(self._log, flush_at_exit=False)
         self._changed = threading.Condition()
         self._closing = threading.Event()
         self._writer: spool.SpoolWriter | None = None
@@ -54,11 +63,12 @@ class SpoolingPublisher:
         self._exiting = False
         self._trouble: Exception | None = None
         self._damage: IntegrityError | None = None
+        self._refusal: StepsealError | None = None
 
     def publish(self, steps: Sequence[Outgoing], partition: int | None = None) -> list[Receipt]:
         if partition is not None:  # A control record's caller waits for it, and it must not arrive days later.
-            self.flush()
-            return self._kafka.publish(steps, partition)
+            self.catch_up()
+            return self._carrier.publish(steps, partition)
         receipts = [Receipt(step, self.settle) for step in steps]
         with self._changed:
             try:
@@ -74,7 +84,12 @@ class SpoolingPublisher:
         return receipts
 
     def flush(self, timeout: float | None = None) -> None:
-        timeout = self._cluster.timeout_s if timeout is None else timeout
+        self.catch_up(timeout)
+        self._raise_refusal()
+
+    def catch_up(self, timeout: float | None = None) -> None:
+        """Wait until the spool is empty."""
+        timeout = self._timeout_s if timeout is None else timeout
         with self._changed:
             if self._courier is None:
                 return
@@ -85,25 +100,26 @@ class SpoolingPublisher:
                         self._writer.sync()
                 what = f"{target - self._delivered:,} steps" if target > self._delivered else "earlier runs' steps"
                 cause = f" ({self._trouble})" if self._trouble else ""
-                raise self._cluster.unavailable(
+                raise self._unavailable(
                     f"{what} were not accepted within {timeout:g} s{cause}; they stay in the spool, {self._root}"
                 )
         if self._damage:
             raise self._damage
 
     def settle(self, receipts: Sequence[Receipt], timeout: float | None = None) -> None:
-        timeout = self._cluster.timeout_s if timeout is None else timeout
+        timeout = self._timeout_s if timeout is None else timeout
         deadline = time.monotonic() + timeout
-        if any(receipt.delivery is None for receipt in receipts):
-            self.flush(timeout)
-        self._kafka.settle(receipts, max(deadline - time.monotonic(), 0))
+        if any(receipt.delivery is None and receipt.outcome is None for receipt in receipts):
+            self.catch_up(timeout)
+        self._carrier.settle(receipts, max(deadline - time.monotonic(), 0))
 
     def written(self) -> dict[int, int]:
-        return self._kafka.written()
+        return self._carrier.written()
 
     def close(self) -> None:
         if self._courier is None:
-            return self._kafka.close()
+            self._carrier.close()
+            return
         self._at_exit.cancel()
         try:
             self._leave()
@@ -112,20 +128,28 @@ class SpoolingPublisher:
                 self._closing.set()
                 self._changed.notify_all()
             self._courier.join()
-            self._kafka.abandon()
+            self._carrier.abandon()
+            self._carrier.close()
             if self._writer:
                 self._writer.close()
             self._courier = self._writer = None
+        self._raise_refusal()
+
+    def _raise_refusal(self) -> None:
+        """Once: the steps have been set aside, and later ones are not held up."""
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise refusal
 
     def _start(self) -> None:
         if self._courier is None:
             self._at_exit = Finalize(None, self._leave_at_exit, exitpriority=0)
-            self._courier = threading.Thread(target=self._carry, name="stepseal-spool", daemon=True)
+            self._courier = threading.Thread(target=self._carry, name=COURIER, daemon=True)
             self._courier.start()
 
     def _leave(self) -> None:
         try:
-            self.flush()
+            self.catch_up()
         except LogUnavailable as error:  # Nothing is lost, so this is no failure.
             logger.warning("%s. The next process to open it delivers them", error)
 
@@ -146,7 +170,7 @@ class SpoolingPublisher:
                 return
             except (StepsealError, OSError) as error:
                 self._trouble = error
-                self._kafka.abandon()
+                self._carrier.abandon()
                 self._closing.wait(_RETRY_S)
 
     def _adopt(self) -> None:
@@ -155,7 +179,7 @@ class SpoolingPublisher:
             try:
                 for path in spool.orphans(self._root):
                     steps = spool.read_steps(path)
-                    self._deliver(steps)
+                    self._deliver(path, steps)
                     spool.discard(path, steps)
             except BlockingIOError:
                 if self._adopted:
@@ -181,29 +205,47 @@ class SpoolingPublisher:
         steps: list[Outgoing | None] = []
         with suppress(FileNotFoundError):
             steps = spool.read_steps(file.path)
-        sent = self._deliver(steps)
+        sent = self._deliver(file.path, steps)
         with suppress(FileNotFoundError):
             spool.discard(file.path, steps)
         with self._changed:
             if len(sent) == file.count:
                 for number, each in enumerate(sent, file.first):
                     if receipt := self._receipts.pop(number, None):
-                        receipt.delivery = each.delivery
+                        receipt.delivery, receipt.reason, receipt.outcome = each.delivery, each.reason, each.outcome
             else:
                 self._damage = IntegrityError(f"steps were lost: {file.path} was damaged or deleted before delivery")
             writer.files.popleft()
             self._delivered = file.first + file.count
             self._changed.notify_all()
 
-    def _deliver(self, steps: Sequence[Outgoing | None]) -> list[Receipt]:
-        """Waits out an outage. Raises if the producer has failed for good."""
+    def _deliver(self, path: Path, steps: Sequence[Outgoing | None]) -> list[Receipt]:
+        """Waits out an outage, or raises so that the file is tried again."""
         sent: list[Receipt] = []
+        refused: list[tuple[Outgoing, StepsealError]] = []
         for batch in batches(filter(None, steps), lambda step: len(step.body)):  # Each fits the producer's queue.
-            sent += self._kafka.publish(batch)
-            while self._kafka.drain(0.1):
+            sent += self._send(batch, refused)
+            while self._carrier.drain(0.1):
                 if self._closing.is_set():
                     raise _Closed
+        if refused:
+            kept, first = spool.set_aside(path, [step for step, _ in refused]), refused[0][1]
+            refusal = type(first)(f"{len(refused):,} spooled steps were refused, and are kept in {kept}: {first}")
+            logger.error("%s", refusal)
+            self._refusal = self._refusal or refusal
         return sent
+
+    def _send(self, steps: Sequence[Outgoing], refused: list[tuple[Outgoing, StepsealError]]) -> list[Receipt]:
+        """A batch is refused whole, so halve it until the steps at fault stand alone."""
+        try:
+            return self._carrier.publish(steps)
+        except (InvalidInput, ConsentRequired) as error:
+            if middle := len(steps) // 2:
+                return self._send(steps[:middle], refused) + self._send(steps[middle:], refused)
+            refused.append((steps[0], error))
+            receipt = Receipt(steps[0], self.settle)
+            receipt.outcome, receipt.reason = "rejected", str(error)
+            return [receipt]
 
 
 _publishers: WeakSet[SpoolingPublisher] = WeakSet()

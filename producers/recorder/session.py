@@ -13,6 +13,7 @@ from stepseal.core.step import StepType
 from stepseal.core.values import jsonable
 from stepseal.producers.publishers.outlet import current_diversion, diverted
 from stepseal.producers.publishers.receipt import Receipt
+from stepseal.producers.recorder.recorder import Recorder
 from stepseal.producers.recorder.requested import Request, Requested
 
 P = ParamSpec("P")
@@ -41,9 +42,10 @@ def any_session_open() -> bool:
 class Writer:
     """A session as the recorder holds it. One made in a re-run stays in it, even where the block does not reach."""
 
-    def __init__(self, log_step: Callable[..., Receipt], defaults: dict[str, Any]) -> None:
+    def __init__(self, log_step: Callable[..., Receipt], recorder: Recorder, defaults: dict[str, Any]) -> None:
         self._log_step, self.defaults, self.diversion = log_step, defaults, current_diversion()
         self.session_id: str = defaults["session_id"]
+        self.recorder, self.redact = recorder, recorder.redact
 
     def write(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
         with diverted(current_diversion() or self.diversion):
@@ -52,7 +54,7 @@ class Writer:
     @property
     def requests(self) -> Requested:
         """Shared by every block of one session, since an agent may open one for each turn."""
-        owner: object = current_diversion() or self.diversion or getattr(self._log_step, "__self__", None) or self
+        owner: object = current_diversion() or self.diversion or self.recorder
         return _requested.get(owner) or _requested.setdefault(owner, Requested())
 
 
@@ -63,9 +65,11 @@ class Session:
     Leaving the block does not end the session; `end` does. Every step gets `session_id` and `agent_id`.
     """
 
-    def __init__(self, log_step: Callable[..., Receipt], session_id: str, agent_id: str, **defaults: Any) -> None:
+    def __init__(
+        self, log_step: Callable[..., Receipt], recorder: Recorder, session_id: str, agent_id: str, **defaults: Any
+    ) -> None:
         self.session_id, self.agent_id = session_id, agent_id
-        self._writer = Writer(log_step, {"session_id": session_id, "agent_id": agent_id, **defaults})
+        self._writer = Writer(log_step, recorder, {"session_id": session_id, "agent_id": agent_id, **defaults})
 
     def log_step(self, step_type: StepType | str, content: Any, **fields: Unpack[StepDetails]) -> Receipt:
         """Publish a step of this session."""

@@ -11,6 +11,7 @@ from stepseal.core.errors import AccessDenied, ConfigurationError, Unauthenticat
 from stepseal.core.identity import ACCESS, API_KEY_PREFIX, Identity, access_session, token_hash
 from stepseal.core.ids import MAX_ID_CHARS
 from stepseal.core.policy import Grant
+from stepseal.core.redaction import redact_value
 from stepseal.core.values import jsonable
 from stepseal.producers.publishers.outgoing import prepare
 
@@ -80,7 +81,7 @@ class Gate:
             "content": str(refusal)[:_MAX_TEXT_CHARS] if refusal else None,
             "error": refusal.code if refusal else None,
         }
-        target = target and jsonable(target)[:_MAX_TEXT_CHARS]
+        target = target and jsonable(redact_value(target, self._backend.redact))[:_MAX_TEXT_CHARS]
         subjects = [each[:MAX_ID_CHARS] for each in subjects]
         records = []
         for start in range(0, len(used) or 1, _SUBJECTS_PER_RECORD):

@@ -12,6 +12,7 @@ from stepseal.backend.view import View
 from stepseal.core.errors import AccessDenied, LogUnavailable
 from stepseal.core.identity import Identity
 from stepseal.core.policy import Labels
+from stepseal.core.redaction import Redact
 from stepseal.core.step import parse_object
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Publisher, Receipt
@@ -47,6 +48,10 @@ class Guard:
     @property
     def publisher(self) -> Publisher:
         return self.whole().backend.publisher
+
+    @property
+    def redact(self) -> Redact | None:
+        return self.whole().backend.redact
 
     def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
         # We encoded these ourselves, so the key has no other spelling.

@@ -17,6 +17,7 @@ from stepseal.core.identity import RESERVED, ROLES, Identity, Permission
 from stepseal.core.policy import Grant, Labels, Operation, Policy
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Receipt
+from stepseal.producers.publishers.redacted import redacted
 
 _SUBJECTS = "SELECT DISTINCT subject_id FROM steps WHERE session_id IN (SELECT session_id FROM steps WHERE {})"
 
@@ -131,4 +132,5 @@ class Request:
             if (subject_id := fields.get("subject_id")) is not None:
                 uses.add((subject_id, fields.get("purpose") or self.purpose, fields.get("classification")))
         self.cover("ingest", uses, known=True)
-        return self.view.publish(self.view.backend.attested([step for step, _ in steps], self.identity.name))
+        clean = redacted([step for step, _ in steps], self.view.backend.redact)
+        return self.view.publish(self.view.backend.attested(clean, self.identity.name))

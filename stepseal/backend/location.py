@@ -54,7 +54,9 @@ def _on_kafka(location: str, settings: Settings) -> Parts:
 
     keys = KeyFolder(settings.keys or user_data_path("stepseal") / "keys")
     log = KafkaLog(Cluster.parse(location, settings.client_properties(), settings.timeout_s))
-    publisher = SpoolingPublisher(log, settings.spool) if settings.spool else KafkaPublisher(log)
+    carrier = KafkaPublisher(log, flush_at_exit=not settings.spool)
+    spool = settings.spool and settings.spool / log.cluster.steps_topic
+    publisher = SpoolingPublisher(carrier, spool, settings.timeout_s, log.cluster.unavailable) if spool else carrier
     return Parts(log, publisher, KafkaUpkeep(log, keys), keys, None, log.cluster)
 
 

@@ -16,6 +16,7 @@ from stepseal.core.entry import parse_header
 from stepseal.core.errors import ConfigurationError, LogUnavailable, ProjectionAltered
 from stepseal.core.identity import ACCESS, access_session
 from stepseal.core.note import Signer
+from stepseal.core.redaction import redactor
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.settings import Settings
 from stepseal.stream.sequencer import partition_of
@@ -35,6 +36,7 @@ _PATIENCE_S = 10  # For other writers' steps: long enough for a rebalance.
 class Backend:
     def __init__(self, settings: Settings, create: bool) -> None:
         self.settings = settings
+        self.redact = redactor(settings.redact)
         self.location = settings.ledger or ""
         self.log, self.publisher, self.upkeep, self.keys, self.folder, self.cluster = open_parts(settings, create)
         self.behind: set[int] = set()  # Partitions whose last read gave up waiting for a worker.

@@ -1,9 +1,15 @@
 """The HTTP client behind a remote ledger: requests, retries and publishing."""
 
+import base64
+import logging
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -24,8 +30,11 @@ from stepseal.core.errors import (
 from stepseal.core.values import dumps, jsonable
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Receipt
+from stepseal.producers.publishers.spooler import COURIER, SpoolingPublisher
 from stepseal.retries import retry
 from stepseal.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 _KINDS = (AccessDenied, AlreadyDecided, ConfigurationError, ConsentRequired, IntegrityError, NotFound, Unauthenticated)
 _ERRORS = {kind.code: kind for kind in _KINDS}
@@ -57,7 +66,15 @@ class Client:
         if settings.purpose:
             self._headers["Stepseal-Purpose"] = quote(jsonable(settings.purpose))
         self._timeout_s = settings.timeout_s
+        self._writer = dumps([str(self._url).rstrip("/"), _holder(token), jsonable(settings.purpose)])
         self._by_process: dict[int, httpx.Client] = {}  # A child must not use its parent's sockets.
+
+    def spooled(self, folder: Path) -> SpoolingPublisher:
+        """The server attests steps to whoever delivers them, so each writer and purpose has a spool of its own."""
+        root = folder / f"server-{sha256(self._writer).hexdigest()[:16]}"
+        for other in {path.parents[1] for path in folder.glob("server-*/*.writer/*.steps")} - {root}:
+            logger.warning("%s holds steps for another server, key or purpose; this one's spool is %s", other, root)
+        return SpoolingPublisher(self, root, self._timeout_s, lambda what: LogUnavailable(f"{self._url}: {what}"))
 
     def json(self, method: str, *path: str, body: Any = None, **query: Any) -> Any:
         content = None if body is None else dumps(jsonable(body))
@@ -92,8 +109,10 @@ class Client:
                 again = repeatable or response.status_code == 429
             raise (_Passing if again else LogUnavailable)(f"can't use {self._url}: {why}")
 
+        # A spool's thread tries again by itself, and must be able to stop.
+        patience_s = 0 if threading.current_thread().name == COURIER else self._timeout_s
         try:
-            return retry(attempt, _Passing, self._timeout_s, 0.05, 2)
+            return retry(attempt, _Passing, patience_s, 0.05, 2)
         except _Passing as error:
             raise LogUnavailable(*error.args) from None
 
@@ -121,6 +140,12 @@ class Client:
 
     def flush(self, timeout: float | None = None) -> None:
         pass
+
+    def drain(self, timeout_s: float) -> int:
+        return 0
+
+    def abandon(self) -> None:
+        """Nothing is ever queued."""
 
     def written(self) -> dict[int, int]:
         return {}
@@ -153,6 +178,14 @@ class Client:
                 raise ConfigurationError(f"can't read the certificates in SSL_CERT_FILE: {error}") from None
             self._by_process.setdefault(pid, http)
         return self._by_process[pid]
+
+
+def _holder(token: str) -> Any:
+    """An OIDC token is renewed often, and still names the same writer. An API key stands for itself."""
+    with suppress(ValueError, LookupError, TypeError):
+        claims = jiter.from_json(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+        return [claims["iss"], claims["sub"]]
+    return token
 
 
 def _refusal(response: httpx.Response) -> tuple[str, str]:

@@ -12,12 +12,14 @@ from stepseal.core.errors import ConfigurationError, InvalidInput
 from stepseal.core.identity import ROLES, choose
 from stepseal.core.policy import OPERATIONS, classification_named
 from stepseal.core.recorded import RecordedStep, Trace
+from stepseal.core.redaction import redactor
 from stepseal.core.step import StepType
 from stepseal.core.times import read_span, typed_time
 from stepseal.core.values import to_datetime
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.outlet import send
-from stepseal.producers.publishers.receipt import Receipt
+from stepseal.producers.publishers.receipt import Publisher, Receipt
+from stepseal.producers.publishers.redacted import redacted
 from stepseal.settings import Settings
 
 Rows = list[dict[str, Any]]
@@ -38,21 +40,28 @@ class Remote:
         if settings.branch:
             raise ConfigurationError("a branch doesn't work through a server: unset STEPSEAL_BRANCH")
         self._client: Client | None = Client(settings)
-        self._echo = echo
+        self._spool = self._client.spooled(settings.spool) if settings.spool else None
+        self._echo, self.redact = echo, redactor(settings.redact)
 
     @property
-    def publisher(self) -> Client:
+    def publisher(self) -> Publisher:
+        client = self._open_client()
+        return self._spool or client
+
+    def _open_client(self) -> Client:
         if self._client is None:
             raise ConfigurationError("the ledger is closed")
         return self._client
 
     def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
-        return send(self.publisher, steps, self._echo)
+        return send(self.publisher, redacted(steps, self.redact), self._echo)
 
     def run(self, name: str, /, **arguments: Any) -> Any:
         if name == "as_configured":  # The server checks each request.
             return self
-        route = getattr(Routes(self.publisher), name, None) or needs_the_log()
+        route = getattr(Routes(self._open_client()), name, None) or needs_the_log()
+        if self._spool:  # A read sees what was written before it.
+            self._spool.catch_up()
         return route(**_filters(arguments.pop("filters", {})), **arguments)
 
     def refresh(self) -> None:
@@ -61,7 +70,7 @@ class Remote:
     def close(self) -> None:
         client, self._client = self._client, None
         if client:
-            client.close()
+            (self._spool or client).close()
 
 
 class Routes:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import date, datetime, timedelta
-from typing import Any, BinaryIO, Required, TypedDict
+from typing import Any, BinaryIO, Literal, Required, TypedDict
 
 Folder = str | os.PathLike[str]
 Target = str | os.PathLike[str] | BinaryIO
@@ -75,6 +75,7 @@ class Options(TypedDict, total=False):
     state: Folder | None
     staging: Folder | None
     spool: Folder | None
+    redact: Literal["secrets"] | Callable[[str], str] | None
     token: str | None
     purpose: str | None
     branch: str | None

@@ -16,6 +16,7 @@ from stepseal.producers.publishers.outgoing import Outgoing, readdressed, step_f
 from stepseal.producers.publishers.outlet import current_diversion, diverted
 from stepseal.producers.publishers.receipt import Receipt
 from stepseal.producers.recorder.calls import Answer, Playback
+from stepseal.producers.recorder.recorder import Recorder
 from stepseal.producers.recorder.session import Session, current_writer
 from stepseal.rerun.difference import FORK, describe, differences
 from stepseal.rerun.tape import Tape, Taped
@@ -50,7 +51,9 @@ def unwritten(steps: Sequence[Outgoing]) -> list[Receipt]:
 class Player(Playback):
     """Answers calls from a recording. Users hold it as a `Rerun`."""
 
-    def __init__(self, trace: Trace, log_step: Callable[..., Receipt], session_id: str | None = None) -> None:
+    def __init__(
+        self, trace: Trace, log_step: Callable[..., Receipt], recorder: Recorder, session_id: str | None = None
+    ) -> None:
         self.session_id = session_id or trace.session_id
         self.steps: list[Step] = []
         self._trace = trace
@@ -65,7 +68,7 @@ class Player(Playback):
         about = next((step for step in trace.steps if step.subject_id), None)
         consent = {name: getattr(about, name) for name in ("subject_id", "purpose", "classification") if about}
         with diverted(self):
-            self.session = Session(log_step, self.session_id, trace.agent_id or "unknown", **consent)
+            self.session = Session(log_step, recorder, self.session_id, trace.agent_id or "unknown", **consent)
 
     @property
     def unused(self) -> list[RecordedStep]:
@@ -170,12 +173,13 @@ class Fork(Player):
         self,
         trace: Trace,
         log_step: Callable[..., Receipt],
+        recorder: Recorder,
         publish: Publish,
         session_id: str,
         at: int | None,
         replace: Mapping[int, Any],
     ) -> None:
-        super().__init__(trace, log_step, session_id)
+        super().__init__(trace, log_step, recorder, session_id)
         self._publish = publish
         self._replacements = {self._call_at(number): value for number, value in replace.items()}
         self._around_replaced = {outer for taped in self._replacements for outer in self._outer_calls(taped)}

@@ -10,6 +10,7 @@ from stepseal.core.recorded import RecordedStep, Trace, require_valid
 from stepseal.core.step import Step
 from stepseal.producers.publishers.outgoing import prepare
 from stepseal.producers.publishers.receipt import Receipt
+from stepseal.producers.recorder.recorder import Recorder
 from stepseal.producers.recorder.session import Session
 from stepseal.rerun.playback import Fork, Player, Publish
 
@@ -59,13 +60,14 @@ class Rerun:
         self.__exit__(kind, error, traceback)
 
 
-def rerun(trace: Trace, log_step: Callable[..., Receipt]) -> Rerun:
-    return Rerun(Player(require_valid(trace), log_step))
+def rerun(trace: Trace, log_step: Callable[..., Receipt], recorder: Recorder) -> Rerun:
+    return Rerun(Player(require_valid(trace), log_step, recorder))
 
 
 def fork(
     replay_session: Callable[[str], Trace],
     log_step: Callable[..., Receipt],
+    recorder: Recorder,
     publish: Publish,
     session_id: str,
     at: int | None,
@@ -78,4 +80,4 @@ def fork(
     with suppress(NotFound):
         replay_session(into)
         raise InvalidInput(f"there is already a session {into!r}; a fork needs a new one")
-    return Rerun(Fork(trace, log_step, publish, into, at, replace or {}))
+    return Rerun(Fork(trace, log_step, recorder, publish, into, at, replace or {}))

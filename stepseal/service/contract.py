@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any, Protocol
 
 from stepseal.core.errors import ConfigurationError
+from stepseal.core.redaction import Redact
 from stepseal.installation import is_client_only, needing_extra, require_full
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Publisher, Receipt
@@ -15,6 +16,10 @@ class Service(Protocol):
     @property
     def publisher(self) -> Publisher:
         """To flush, and to settle receipts."""
+
+    @property
+    def redact(self) -> Redact | None:
+        """What `publish` applies to every text."""
 
     def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]: ...
 
@@ -31,7 +36,7 @@ class PublishOnly:
     """Kafka from stepseal-client. Reading needs a projection, and that needs the full package."""
 
     def __init__(self, service: Service) -> None:
-        self._service = service
+        self._service, self.redact = service, service.redact
 
     @property
     def publisher(self) -> Publisher:

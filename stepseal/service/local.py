@@ -12,6 +12,7 @@ from stepseal.core.errors import ConfigurationError, Unauthenticated
 from stepseal.core.identity import ROLES, Identity, check_name, check_text, choose
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Publisher, Receipt
+from stepseal.producers.publishers.redacted import redacted
 from stepseal.service.operations import operation
 from stepseal.settings import Settings
 
@@ -26,6 +27,7 @@ class Local:
     def __init__(self, view: View, *owned: Backend) -> None:
         self._view: View | None = view
         self._owned = owned
+        self.redact = view.backend.redact
 
     @classmethod
     def open(cls, settings: Settings, create: bool, echo: bool) -> Self:
@@ -49,7 +51,7 @@ class Local:
         return self.backend.publisher
 
     def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
-        return (self._view or self.view()).publish(steps)
+        return (self._view or self.view()).publish(redacted(steps, self.redact))
 
     def run(self, name: str, /, **arguments: Any) -> Any:
         return getattr(self, name)(**arguments) if name in _OWN else operation(name)(self.view(), **arguments)

@@ -13,8 +13,10 @@ from stepseal.core.identity import APPROVER
 from stepseal.core.ids import audit_id as make_audit_id
 from stepseal.core.policy import Labels
 from stepseal.core.recorded import RecordedStep
+from stepseal.core.redaction import redact_value
 from stepseal.core.results.administration import Decision
 from stepseal.core.step import StepType
+from stepseal.core.values import jsonable
 from stepseal.producers.publishers.outgoing import prepare
 from stepseal.projections.sql.filters import page
 from stepseal.projections.sql.statements import statement
@@ -43,7 +45,10 @@ def decide(view: View, audit_id: str, decision: str, reason: str | None, value: 
     if _decision_on(view, decided) is None:
         signer = backend.attester(required=True)
         assert signer
-        step = decision_step(decided, view.caller, check_verdict(decision, reason, value), reason, value) | {
+        verdict, given = check_verdict(decision, reason, value), jsonable([reason, value])
+        said = redact_value(given, backend.redact)  # Only these: the approver's name and the hash are the proof.
+        step = decision_step(decided, view.caller, verdict, *said) | {
+            "metadata": None if said is given else {"redacted": True},
             "step_id": decision_step_id(decided, signer, backend.log.keyring().ledger),
             "purpose": view.purpose,
             "classification": backend.records.policy().classification(Labels.of(decided)),
