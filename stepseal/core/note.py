@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from stepseal.core.errors import IntegrityError, InvalidInput
 
 _ED25519 = b"\x01"
-_KEY = re.compile(r"([^+\s]+)\+([0-9a-f]{8})\+(A[A-Za-z0-9+/]{43})")
+_KEY = re.compile(r"([^+\s\ud800-\udfff]+)\+([0-9a-f]{8})\+(A[A-Za-z0-9+/]{43})")
 _SIGNATURE = re.compile(r"— ([^+\s]+) ((?:[A-Za-z0-9+/]{4})+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)")
 _CONTROL_CHARACTER = re.compile("[\x00-\x09\x0b-\x1f\ud800-\udfff]")
 _MAX_SIGNATURES = 100

@@ -53,3 +53,8 @@ def test_kept_checkpoints_split_however_they_were_joined():
     for text in ("", "junk", notes[0] + "junk"):
         with pytest.raises(InvalidInput):
             split_checkpoints(text)
+
+
+def test_a_key_that_is_not_utf_8_is_refused():
+    with pytest.raises(InvalidInput):
+        Verifier.parse("fuz\udc86+be6f6e5b+ATtqJ7zOtqQtYqOo0CpvDXNlMhV3HeJDpjrASKGLWdop")

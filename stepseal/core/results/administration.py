@@ -101,11 +101,22 @@ class PartitionStatus(TypedDict):
     unprojected_entries: int
 
 
+class Staged(TypedDict):
+    """Spans that a server on this machine has acknowledged, and that are not yet steps."""
+
+    spans: int
+    bytes: int
+    stuck_s: float
+    reason: str | None
+
+
 class Status(TypedDict):
-    """`worker_running` is None for an embedded ledger."""
+    """`worker_running` is None for an embedded ledger, or if Kafka won't say. `unknown` lists such checks."""
 
     location: str
     ledger: str
     worker_running: bool | None
     problems: list[str]
     partitions: list[PartitionStatus]
+    unknown: list[str]
+    staged: Staged | None
