@@ -132,7 +132,7 @@ class Ledger:
         """
         from stepseal.producers.importers import formats, load
 
-        options = formats.Options.read(agent_id, map, timezone, date_order, encoding, self._service.redact)
+        options = formats.Options.read(agent_id, map, timezone, date_order, encoding)
         report = load.import_file(self, os.fspath(path), options, wait=wait, progress=progress)
         if wait and report.sealed:
             self._service.refresh()

@@ -43,8 +43,8 @@ walked AS MATERIALIZED (
     SELECT
         session_id, step_number, step_type, is_call, tool, attested_by, intact, role IS NOT DISTINCT FROM 'user' AS from_user,
         partner IS NOT NULL AS paired,
-        -- The recorder's own steps are not the agent's doing.
-        step_type IN ('tool_start', 'model_call', 'fork') AS aside,
+        -- The recorder's own steps, and a system's messages, are not the agent's doing.
+        step_type IN ('tool_start', 'model_call', 'fork') OR coalesce(role IN ('system', 'developer'), false) AS aside,
         lag(if(aside, NULL, step_type) IGNORE NULLS) OVER turn AS previous_type,
         lag(step_number, 1, 0) OVER turn AS previous_number,
         back_link IS NOT DISTINCT FROM lag(own_link) OVER turn AS linked,

@@ -52,6 +52,11 @@ def span(state, role):
     return {"json": {"resourceSpans": [{"scopeSpans": [{"spans": [one]}]}]}}
 
 
+def log_record(state, role):
+    one = span(state, role)["json"]["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
+    return {"json": {"resourceLogs": [{"scopeLogs": [{"logRecords": [one | {"eventName": "gen_ai.choice"}]}]}]}}
+
+
 def body(**fields):
     return lambda state, role: {"json": fields}
 
@@ -59,6 +64,7 @@ def body(**fields):
 ROUTES = {
     "POST /v1/steps": Route(WRITERS, {"ingest"}, options=lambda state, role: {"json": labelled(state, "new")}),
     "POST /v1/traces": Route(WRITERS, {"ingest"}, options=span),
+    "POST /v1/logs": Route(WRITERS, {"ingest"}, options=log_record),
     "GET /v1/sessions/{session_id}": Route(READERS, {"replay"}),
     "GET /v1/audit/{audit_id}": Route(READERS, {"replay"}),
     "GET /v1/evidence/{session_id}": Route(READERS, {"replay"}),

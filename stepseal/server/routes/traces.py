@@ -53,6 +53,12 @@ async def export_traces(request: Request, guard: Guarded) -> Response:
     return await _export(request, guard, wire.TRACES)
 
 
+@router.post("/logs", **_ROUTE)
+async def export_logs(request: Request, guard: Guarded) -> Response:
+    """Takes the messages that an instrumentation sends as GenAI log records. Other logs are not kept."""
+    return await _export(request, guard, wire.LOGS)
+
+
 async def _export(request: Request, guard: Guard, signal: wire.Signal) -> Response:
     await run_in_threadpool(guard.admit, "ingest")
     return await run_in_threadpool(_receive, request, guard, signal, await read_body(request, wire.MAX_BODY_BYTES))

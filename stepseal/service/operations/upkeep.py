@@ -9,12 +9,14 @@ from stepseal.backend.view import View
 from stepseal.core.arguments import Progress
 from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput
 from stepseal.core.values import to_datetime, to_micros
+from stepseal.producers.otlp.backlog import backlog, staging_file
 from stepseal.projections.search import semantic
 from stepseal.projections.search.word_index import WordIndex
 from stepseal.projections.store.projection import Projection
 from stepseal.projections.store.tally import tally
 
 _RATE_WINDOW_S = 60
+_STUCK_S = 30
 
 
 def status(view: View) -> dict[str, Any]:
@@ -39,6 +41,10 @@ def status(view: View) -> dict[str, Any]:
                 "unprojected_entries": max(activity.entries - projected, 0),
             }
         )
+    staged = backlog(staging_file(backend.settings, backend.folder, keyring.ledger))
+    if staged and staged.stuck_s > _STUCK_S:
+        why = staged.reason or "is `stepseal serve` running?"
+        problems.append(f"acknowledged spans have waited {staged.stuck_s:.0f} s to be written: {why}")
     return {
         "location": backend.location,
         "ledger": keyring.ledger,
@@ -46,6 +52,7 @@ def status(view: View) -> dict[str, Any]:
         "problems": list(dict.fromkeys(problems)),
         "partitions": partitions,
         "unknown": unknown,
+        "staged": staged and staged._asdict(),
     }
 
 
