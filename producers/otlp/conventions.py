@@ -10,6 +10,7 @@ from stepseal.producers.dialects.fields import as_list, as_object, embedded_json
 from stepseal.producers.otlp.spans import LABELS, Span
 
 SESSION = ("gen_ai.conversation.id", "session.id", "gcp.vertex.agent.session_id")
+_AGENT = ("gen_ai.agent.name", "agent.name", "gen_ai.agent.id", "ai.telemetry.functionId")
 MODEL = (
     *("gen_ai.response.model", "llm.model_name", "gen_ai.request.model", "embedding.model_name"),
     *("ai.response.model", "ai.model.id", "decision.response.model_name", "decision.model_name"),
@@ -98,8 +99,7 @@ def session(span: Span) -> Any:
 
 
 def agent_name(span: Span) -> str | None:
-    names = ("gen_ai.agent.name", "agent.name", "gen_ai.agent.id", "ai.telemetry.functionId")
-    named = label(first(span.attributes, names)) or label(lookup(_metadata(span), "lc_agent_name"))
+    named = label(first(span.attributes, _AGENT)) or label(lookup(_metadata(span), "lc_agent_name"))
     if named or span.kind != "agent" or "ai.operationId" in span.attributes:
         return named
     return label(span.name.removeprefix("invoke_agent"))
@@ -108,6 +108,13 @@ def agent_name(span: Span) -> str | None:
 def labels(attributes: dict[str, Any]) -> dict[str, str]:
     """The fields of a step that consent depends on."""
     return {name: str(value) for name in LABELS if (value := attributes.get(f"stepseal.{name}")) not in (None, "")}
+
+
+def is_identifying(name: str) -> bool:
+    """Whether an attribute gives a step's session, its agent or a label that consent depends on."""
+    if found := _CUSTOM.match(name):
+        return name[found.end() :] in _CUSTOM_SESSION
+    return name in (*SESSION, *_AGENT, "service.name", *(f"stepseal.{each}" for each in LABELS))
 
 
 def labels_only(span: Span) -> Span:

@@ -195,7 +195,7 @@ class Narrator:
         if step_marks:
             self._of(place).count(step_marks)
         about = dict(place.about)
-        noted = {"tags": about.pop("tags", None), "parent_session_id": place.parent_session}
+        noted = {"tags": about.pop("tags", None), "parent_session_id": place.parent_session, "redacted": span.redacted}
         step["metadata"] |= {"trace_id": span.trace_id, "span_id": span.span_id, "mapping": MAPPING}
         step["metadata"] |= {name: value for name, value in noted.items() if value}
         if about:

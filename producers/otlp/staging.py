@@ -14,10 +14,12 @@ from typing import TypeVar
 import msgspec
 
 from stepseal.core.errors import InvalidInput, LogUnavailable, StepsealError
+from stepseal.core.redaction import Redact
 from stepseal.core.values import dumps
 from stepseal.producers.dialects.steps import Draft
 from stepseal.producers.otlp.history import History
 from stepseal.producers.otlp.mapping import Recall, TraceMemory, trace_steps, unread_steps
+from stepseal.producers.otlp.redacting import redacted
 from stepseal.producers.otlp.spans import Span
 from stepseal.producers.publishers.outgoing import prepare
 
@@ -52,9 +54,11 @@ class Staging:
         timeout_s: float = 120,
         max_bytes: int = 2**30,
         recall: Recall | None = None,
+        redact: Redact | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._timeout_s, self._recall, self._clock = timeout_s, recall, clock
+        self._redact = redact
         self._max_bytes = max_bytes if path else None
         self._lock, self._releasing = threading.Lock(), threading.Lock()
         if path and path != MEMORY:
@@ -81,7 +85,7 @@ class Staging:
         """Durable on return. If it raises `LogUnavailable`, no span was taken: have the sender retry."""
         traces = defaultdict(list)
         for span in spans:
-            traces[span.trace_id].append(span)
+            traces[span.trace_id].append(redacted(span, self._redact))
         now = self._clock()
         deadline = now + _DEADLINE_TIMEOUTS * self._timeout_s
         with self._transaction() as db:

@@ -1,3 +1,4 @@
+import re
 import time
 from contextlib import closing
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from stepseal.core.errors import InvalidInput, LogUnavailable
 from stepseal.producers.otlp.backlog import Backlog, backlog, earlier_files, staging_file
 from stepseal.producers.otlp.staging import Staging
 from stepseal.settings import Settings
-from tests.producers.otlp.traces import CONTENTS, TURN, agent, model, records, tool
+from tests.producers.otlp.traces import CONTENTS, TURN, agent, calls, model, records, says, tool
 
 
 @pytest.fixture
@@ -155,3 +156,20 @@ def test_spans_are_staged_outside_the_folders_that_may_be_deleted(tmp_path, monk
         path.touch()
     assert staging_file(settings, None, "ab").parent == tmp_path / "data/ab/spans"
     assert set(earlier_files(settings, None, "ab")) == earlier
+
+
+def test_spans_are_redacted_before_they_are_on_disk_or_in_a_key(tmp_path):
+    def steps(secret):
+        asked = [says("user", f"Hi,\n{secret}")]
+        call = model(2, asked, calls(), error=f"bad {secret}", note=[secret])
+        call.events = [("exception", {"exception.message": secret})]
+        spans = [agent(session="ann-1", stepseal__subject_id="ann-1"), call, tool(3, result=secret), tool(4, "c2")]
+        with closing(Staging(tmp_path / secret, redact=lambda text: re.sub(r"\bann-\d", '"x"', text))) as staging:
+            staging.add(spans)
+            assert not any(secret.encode() in path.read_bytes() for path in tmp_path.iterdir())
+            return list(staging.drain())
+
+    first = steps("ann-7")
+    assert first == steps("ann-8")
+    assert (first[0]["content"], first[0]["session_id"], first[0]["subject_id"]) == ('Hi,\n"x"', "ann-1", "ann-1")
+    assert [step["metadata"].get("redacted") for step in first] == [True] * 4 + [None] * 2
