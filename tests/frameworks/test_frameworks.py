@@ -74,7 +74,7 @@ def check_against_provider(steps, served, scenario, tokens):
     answers = [step.content for step in steps if str(step.content).startswith("Answer") and not step.tool_call_id]
     assert sorted(answers) == sorted(served.answers)
     calls, results = of_type(steps, "tool_call"), of_type(steps, "tool_result")
-    assert {call.tool_call_id: (call.name, call.input) for call in calls} == served.calls
+    assert {call.tool_call_id: (call.name, call.input or {}) for call in calls} == served.calls
     assert Counter(each.tool_call_id for each in calls + results) == dict.fromkeys(served.calls, 2)
     for result in results:
         assert result.name == served.calls[result.tool_call_id][0]
