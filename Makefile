@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
-.PHONY: demo demo-kafka test test-outside lint bench bench-growth chaos
+.PHONY: demo demo-kafka test test-outside test-oldest lint bench bench-growth chaos fuzz
 
 demo: $(VENV)/.base
 	$(BIN)/stepseal demo
@@ -17,6 +17,14 @@ test: $(VENV)/.dev
 # Slow tests against other programs. .ci/run installs what they need.
 test-outside: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m outside --timeout 900 $(ARGS)
+
+test-oldest: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip compile --quiet --python $(BIN)/python --resolution lowest-direct --only-binary :all: \
+		--extra server --extra grpc --extra otel --extra mcp --extra semantic pyproject.toml > $(VENV)/oldest.txt
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/oldest
+	$(BIN)/uv pip install --quiet --python $(VENV)/oldest -c $(VENV)/oldest.txt -e ".[dev]"
+	$(VENV)/oldest/bin/python -m pytest -n 3 --dist loadfile -m "not kafka and not outside" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -32,6 +40,10 @@ bench-growth:
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.faults.chaos --faults 100 $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(INSTALL) ".[fuzz]"
+	$(BIN)/python -m fuzz $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

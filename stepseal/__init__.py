@@ -23,6 +23,7 @@ from stepseal.ledger import Ledger
 if TYPE_CHECKING:
     from stepseal.audit.evidence import verify_evidence
     from stepseal.core.recorded import RecordedStep, Trace
+    from stepseal.producers.otlp.exporter import SpanExporter as SpanExporter  # Not in __all__: it needs an extra.
     from stepseal.producers.publishers.receipt import Receipt
     from stepseal.producers.recorder.decorator import recorded
     from stepseal.producers.recorder.transport import RecordingTransport
@@ -56,6 +57,7 @@ _LAZY = {
     "Receipt": "producers.publishers.receipt",
     "RecordedStep": "core.recorded",
     "RecordingTransport": "producers.recorder.transport",
+    "SpanExporter": "producers.otlp.exporter",
     "Trace": "core.recorded",
     "recorded": "producers.recorder.decorator",
     "verify_evidence": "audit.evidence",

@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def run(command, folder, **env):
@@ -37,18 +38,39 @@ def test_the_recording_and_auditing_snippets_run(tmp_path):
     assert "up to the kept checkpoint" in run(["sh", "-ec", commands], tmp_path, STEPSEAL_LEDGER="ledger")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_tutorial_prints_what_it_says(tmp_path):
+    page = "docs/tutorial.md"
+    for name, program in zip(["agent.py", "fix.py"], snippets(page, "python"), strict=True):
+        (tmp_path / name).write_text(program, "utf-8")
+    out = run(["sh", "-ec", "".join(snippets(page, "sh"))], tmp_path)
+    shown = (" ".join(line.split()) for line in "".join(snippets(page, "text")).splitlines())
+    assert re.search(".*".join(map(re.escape, shown)), " ".join(out.split())), out
+    with stepseal.Ledger.open(tmp_path / "ledger") as ledger:
+        steps = ledger.replay_session("refund-A-3").steps
+        assert [hit["session_id"] for hit in ledger.search('"Paid 900"')] == ["refund-A-3"]
+    assert steps[2].content["refunded"] and steps[3].step_type == "reasoning"
+
+
+def test_the_architecture_page_names_real_files_and_the_enforced_layers():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    assert [path for path in re.findall(r"`([\w/]+/(?:\w+\.py)?)`", page) if not (ROOT / path).exists()] == []
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["importlinter"]["contracts"][0]
+    rows = re.findall(r"^\| (`[^|]*) \|", page.partition("## Layout")[2], re.MULTILINE)
+    assert [row.replace("`", "").replace(",", " |") for row in rows] == contract["layers"]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "SECURITY.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
 def test_the_readme_lists_every_page_and_the_manual_every_setting():
-    readme, settings = PAGES[0].read_text(), (ROOT / "docs/settings.md").read_text()
+    readme, settings = PAGES[0].read_text("utf-8"), (ROOT / "docs/settings.md").read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
     assert [name for name in Settings.model_fields if f"`{name}`" not in settings] == []
 
@@ -63,4 +85,4 @@ def test_every_public_name_is_on_the_api_page(tmp_path):
         objects += [checked := ledger.verify(), checked.partitions[0]]
     names = {name for each in objects for name in dir(each) if not name.startswith("_")}
     names |= {*stepseal.__all__, *stepseal.RecordedStep.model_fields.keys() - stepseal.Step.model_fields.keys()}
-    assert names - {"delivery"} - set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text())) == set()
+    assert names - {"delivery"} - set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text("utf-8"))) == set()
