@@ -1,9 +1,10 @@
 """`/health` and `/metrics` for workers and projectors."""
 
+import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from stepseal.stream.kafka.worker import Worker
 
 _STALLED_S = 20
+_REQUEST_S = 10
 
 # From `Ledger.status`: the key, then the metric and its help.
 _LEDGER_GAUGES = {
@@ -120,7 +122,21 @@ def serving(watch: WorkerWatch | ProjectorWatch, host: str, port: int | None) ->
     registry.register(watch)
 
     class Handler(BaseHTTPRequestHandler):
-        timeout = 10
+        timeout = _REQUEST_S
+
+        def handle(self) -> None:
+            timer = threading.Timer(_REQUEST_S, self._hang_up)  # `timeout` is for each read, however little it gives.
+            timer.daemon = True
+            timer.start()
+            try:
+                with suppress(OSError):
+                    super().handle()
+            finally:
+                timer.cancel()
+
+        def _hang_up(self) -> None:
+            with suppress(OSError):
+                self.connection.shutdown(socket.SHUT_RD)  # A slow scrape can still be answered.
 
         def do_GET(self) -> None:
             path, kind = self.path.partition("?")[0], "text/plain; charset=utf-8"

@@ -8,18 +8,21 @@ import gzip
 import io
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 import cramjam
 import lz4.frame
 import zstandard
+from aiokafka.errors import CorruptRecordException
 from aiokafka.record.default_records import DefaultRecordBatch
 
 from stepseal.core.errors import ConfigurationError, LogUnavailable
 from stepseal.core.step import MAX_STEP_BYTES
-from stepseal.stream.sequencer import OVERSIZE_KEPT_BYTES, Oversize, Record
+from stepseal.stream.log import MAX_BATCH_STEPS
+from stepseal.stream.sequencer import OVERSIZE_KEPT_BYTES, Input, Oversize, Record
 
 Reserve = Callable[[int], None]
 """Told of bytes before they are held. It may wait for room."""
@@ -27,7 +30,8 @@ Reserve = Callable[[int], None]
 _HEADER = struct.Struct(">qi4xb4xhiqq14xi")
 _UNCOUNTED_BYTES = 12  # A batch's length leaves out its offset, and itself.
 _CODEC, _APPEND_TIME, _CONTROL = 0x07, 0x08, 0x20
-_PIECE_BYTES = 2**16
+_CODEC_AT = 22
+_PIECE_BYTES, _SMALL_BYTES = 2**16, 2**20
 _RECORD_BYTES = 1024  # What sealing holds for a record, besides its value.
 _JAVA_SNAPPY = b"\x82SNAPPY\x00"
 _MALFORMED = (EOFError, OSError, RuntimeError, IndexError, zlib.error, zstandard.ZstdError, cramjam.DecompressionError)
@@ -44,11 +48,28 @@ class Batch(NamedTuple):
     last_ms: int
     data: bytes
 
-    def records(self, reserve: Reserve) -> Iterator[Record]:
+    def records(self, reserve: Reserve) -> Iterable[Input]:
         if self.attributes & _CONTROL:  # A transaction's marker takes an offset, and is no step.
-            return
+            return ()
         if not DefaultRecordBatch(self.data).validate_crc():
             raise LogUnavailable(f"the steps at offset {self.start} were damaged on the broker or on the way")
+        return self._at_once(reserve) or self._streamed(reserve)
+
+    def _at_once(self, reserve: Reserve) -> list[Input]:
+        """A small and ordinary batch, through aiokafka's far quicker parser. Nothing for any other."""
+        if self.count_records <= MAX_BATCH_STEPS:
+            with suppress(*_MALFORMED, ValueError, CorruptRecordException):
+                read = _unpacked(self.attributes & _CODEC, self.data[_HEADER.size :], reserve).read
+                if len(body := read(_PIECE_BYTES)) == _PIECE_BYTES:  # A large read costs as much with little in it.
+                    body += read(_SMALL_BYTES - _PIECE_BYTES)
+                if len(body) < _SMALL_BYTES:
+                    reserve(len(body) + _RECORD_BYTES * self.count_records)
+                    plain = bytearray(self.data[: _HEADER.size])
+                    plain[_CODEC_AT] &= ~_CODEC
+                    return list(DefaultRecordBatch(b"".join((plain, body))))
+        return []
+
+    def _streamed(self, reserve: Reserve) -> Iterator[Record]:
         offset, stamped = self.start - 1, self.attributes & _APPEND_TIME
         try:
             read = _unpacked(self.attributes & _CODEC, self.data[_HEADER.size :], reserve).read

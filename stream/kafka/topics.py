@@ -34,7 +34,8 @@ _ENTRIES = {**_BOTH, "retention.ms": "-1", "retention.bytes": "-1"}
 _STEPS_RETENTION_MS = 30 * 86_400_000
 _SIZE, _IN_SYNC = "max.message.bytes", "min.insync.replicas"
 # Where a cluster forbids setting these, its own values often do. They are checked afterwards.
-_OPTIONAL = (*_BOTH, _IN_SYNC)
+# When it doesn't say which, they go in this order: the likeliest to be right by default first.
+_OPTIONAL = ("unclean.leader.election.enable", "cleanup.policy", _IN_SYNC, "message.timestamp.type")
 _REFUSED = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)
 
 
@@ -186,7 +187,7 @@ def _allowed(log: KafkaLog, name: str, partitions: int, replicas: int, config: d
             raise log.cluster.explain(error)
         reasons.append(error.str())
         named = [setting for setting in config if setting in error.str()]
-        if not (dropped := [setting for setting in named or config if setting in _OPTIONAL]):
+        if not (dropped := [setting for setting in _OPTIONAL if setting in (named or config)][:1]):
             cure = "Make the topics yourself, as docs/kafka.md lists them"
             if _SIZE in named or not named:
                 cure += ", or if messages are capped, give `stepseal init` a --max-step-size an eighth under the cap"

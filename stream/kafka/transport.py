@@ -14,7 +14,7 @@ from stepseal.stream.kafka.deadlines import discard, within
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.records import checkpoint_value, entry_value, runs
 from stepseal.stream.log import Run
-from stepseal.stream.sequencer import Record
+from stepseal.stream.sequencer import Input
 
 _SLOWEST_BYTES_PER_S = 2**20  # A large commit is given longer, or a slow link would never carry it.
 
@@ -86,7 +86,7 @@ class KafkaTransport:
         (high,) = self._log.offsets(self._cluster.steps_topic, [self._partition], OffsetSpec.latest())
         return low, high
 
-    def read_input(self, start: int, end: int) -> Iterator[Record]:
+    def read_input(self, start: int, end: int) -> Iterator[Input]:
         for batch in self._log.input.batches(self._partition, start, end):
             yield from (record for record in batch.records(self._reserve) if start <= record.offset < end)
 

@@ -90,7 +90,7 @@ def main():
     folder, began = Path(tempfile.mkdtemp(prefix="stepseal-chaos-")), time.monotonic()
     print(f"Seed {arguments.seed}. If the run fails, its logs stay in {folder}", flush=True)
 
-    done, summary = 0, []
+    done, summary, late = 0, [], []
     for stage, faults in plans.items():
         name = stage.__name__
         if not faults:
@@ -105,10 +105,13 @@ def main():
         kinds = ", ".join(f"{times} {fault}" for fault, times in sorted(Counter(faults).items()))
         summary.append(f"{name}: {steps:,} steps and {len(rig.history.notes):,} checkpoints after {kinds}")
         if resumed_s := getattr(rig, "resumed_s", None):
+            late += rig.late
             longest = ", ".join(f"{fault} {max(times):.1f} s" for fault, times in sorted(resumed_s.items()))
             summary.append(f"{name}: longest until sealing resumed, of {RESUME_S} s allowed: {longest}")
     print(*summary, sep="\n")
     print(f"{done} faults in {time.monotonic() - began:.0f} s: no acknowledged step was lost, doubled or forked.")
+    if late:
+        sys.exit(f"But sealing took over {RESUME_S} s to resume after {'; '.join(late)}")
     shutil.rmtree(folder)
 
 

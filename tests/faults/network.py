@@ -93,17 +93,19 @@ def _end(*sockets):
 class ProxiedBroker(LocalBroker):
     """`address` is direct. Clients that start from `proxied_address` reach the whole cluster only through proxies."""
 
-    def __init__(self, dir, *, properties=None, controller_ports=None, node_id=1, **more):
+    def __init__(self, dir, *, listeners=None, properties=None, controller_ports=None, node_id=1, **more):
         port, behind, controller_ports = free_port(), free_port(), controller_ports or [free_port()]
         self.proxy = Proxy(behind)
         self.proxied_address = f"{HOST}:{self.proxy.port}"
-        direct, controller = f"PLAINTEXT://{HOST}:{port}", f"CONTROLLER://{HOST}:{controller_ports[node_id - 1]}"
-        listeners = {
-            "listeners": f"{direct},PROXIED://{HOST}:{behind},{controller}",
+        ports = {"PLAINTEXT": port, **(listeners or {})}
+        direct = ",".join(f"{name}://{HOST}:{number}" for name, number in ports.items())
+        protocols = [f"{name}:{name}" for name in ports] + ["PROXIED:PLAINTEXT", "CONTROLLER:PLAINTEXT"]
+        properties = {
+            "listeners": f"{direct},PROXIED://{HOST}:{behind},CONTROLLER://{HOST}:{controller_ports[node_id - 1]}",
             "advertised.listeners": f"{direct},PROXIED://{self.proxied_address}",
-            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT",
+            "listener.security.protocol.map": ",".join(protocols),
+            **(properties or {}),
         }
-        properties = listeners | (properties or {})
         super().__init__(
             dir, port=port, properties=properties, controller_ports=controller_ports, node_id=node_id, **more
         )

@@ -1,6 +1,7 @@
 """The rigs of `make chaos`, which have brokers, a network, disks and clocks of their own to break."""
 
 import json
+import os
 import shutil
 import time
 from collections import defaultdict
@@ -53,7 +54,7 @@ class OwnBrokerRig(Machine, KafkaRig):
 
     def __init__(self, site, random, brokers, disk, clock, broker_clock):
         self.brokers, self.disk, self.clock, self.broker_clock = brokers, disk, clock, broker_clock
-        self.resumed_s = defaultdict(list)
+        self.resumed_s, self.late = defaultdict(list), []
         site.env |= clock.env
         super().__init__(site, random, spool=disk.folder / "spool")
 
@@ -72,6 +73,7 @@ class OwnBrokerRig(Machine, KafkaRig):
         self.log.reconnect()
 
         def all_moved_twice():  # Once could be a commit from before, arriving late.
+            time.sleep(0.2)
             for partition, offsets in enumerate(seen):
                 if len(offsets) < 3:
                     offsets.add(self.log.sealed_offset(partition))
@@ -80,7 +82,8 @@ class OwnBrokerRig(Machine, KafkaRig):
         self.until(all_moved_twice, "sealing to resume")
         self.resumed_s[self.fault].append(took_s := time.monotonic() - began)
         print(f" [sealing resumed after {took_s:.1f} s]", end="", flush=True)
-        assert took_s <= RESUME_S, f"sealing resumed after {took_s:.1f} s:\n{self.worker.output.read_text()[-4000:]}"
+        if took_s > RESUME_S:  # The run goes on, and fails at its end.
+            self.late.append(f"{self.fault}: {took_s:.1f} s, at a load average of {os.getloadavg()[0]:.1f}")
 
     def _cluster_works(self):
         """For a new client that is not ours: every partition has a live leader, and every coordinator answers."""

@@ -2,6 +2,8 @@
 
 import json
 import re
+import select
+import socket
 from contextlib import suppress
 
 import httpx
@@ -9,6 +11,7 @@ import pytest
 from confluent_kafka import Producer
 from prometheus_client.parser import text_string_to_metric_families
 
+from stepseal.daemons import metrics
 from tests.brokers import closed_address, free_port
 from tests.sites import step
 from tests.waiting import until
@@ -92,6 +95,18 @@ def test_status_of_an_embedded_ledger_counts_what_is_not_projected_yet(embedded,
     names = "entries", "rejected", "unprojected_entries", "steps_per_s"
     assert [column(status, name) for name in names] == [6, 3, 3, 0.08]
     assert "needs no worker" in cli("status", at=embedded._service.backend.folder).out
+
+
+@pytest.mark.parametrize("trickle", [b"", b"x"], ids=["silent", "trickling"])
+def test_the_metrics_server_hangs_up_on_a_request_that_never_ends(embedded, monkeypatch, trickle):
+    monkeypatch.setattr(metrics, "_REQUEST_S", 0.3)
+    port = free_port()
+    with (
+        metrics.serving(metrics.ProjectorWatch(embedded), "127.0.0.1", port),
+        socket.create_connection(("127.0.0.1", port)) as client,
+        suppress(ConnectionError),
+    ):
+        until(lambda: select.select([client], [], [], 0)[0] or client.sendall(trickle), "an end", timeout_s=20)
 
 
 def test_projecting_a_partition_that_does_not_exist_is_refused(embedded, cli):
