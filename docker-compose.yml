@@ -108,8 +108,11 @@ services:
     environment:
       <<: *environment
       STEPSEAL_PROJECTION: /projection
+      STEPSEAL_STAGING: /spans
     volumes:
       - projection:/projection
+      # For the metrics. SQLite needs to write beside a database even to read it.
+      - spans:/spans
     healthcheck: *health
 
   server:

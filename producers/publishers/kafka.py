@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.util import Finalize
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaException, Producer
@@ -52,13 +53,14 @@ class _Delivered(NamedTuple):
 class KafkaPublisher:
     """Once a step has failed for good, every later call raises: success never covers a hole."""
 
-    def __init__(self, log: KafkaLog, flush_at_exit: bool = True, limit: StepLimit | None = None) -> None:
+    def __init__(self, log: KafkaLog, flush_at_exit: bool = True, limit_file: Path | None = None) -> None:
         self._log = log
         self._cluster = log.cluster
         self._topic = log.cluster.steps_topic
         self._flushes_at_exit = flush_at_exit
         self._written: dict[int, int] = {}
-        self._limit = limit or StepLimit(log.cluster)
+        self._limit = StepLimit(log.cluster, limit_file)
+        self._can_wait = limit_file is not None  # Behind a spool, which tries again.
         self._reset()
         forking.owners.add(self)
 
@@ -72,9 +74,13 @@ class KafkaPublisher:
         self._exiting = False
         self._failure: StepsealError | None = None
 
-    def publish(self, steps: Sequence[Outgoing], partition: int | None = None) -> list[Receipt]:
+    def check(self, steps: Sequence[Outgoing], surely: bool = False) -> None:
+        """Refuse steps that are over this ledger's limit."""
         for step in steps:
-            self._limit.check(len(step.body))
+            self._limit.check(len(step.body), surely)
+
+    def publish(self, steps: Sequence[Outgoing], partition: int | None = None) -> list[Receipt]:
+        self.check(steps, self._can_wait)
         producer = self._producer
         if producer is None:
             producer = self._start()

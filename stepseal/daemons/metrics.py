@@ -96,8 +96,12 @@ class ProjectorWatch:
         yield GaugeMetricFamily("stepseal_log_up", "Whether the log answered this scrape.", status is not None)
         if status is None:
             return
-        unknown = cast(list[str], status.get("unknown", []))
+        unknown = status["unknown"]
         yield GaugeMetricFamily("stepseal_unknown_checks", "Checks that the log refused or left open.", len(unknown))
+        if staged := status["staged"]:
+            yield GaugeMetricFamily("stepseal_staged_spans", "Spans acknowledged and not yet steps.", staged["spans"])
+            yield GaugeMetricFamily("stepseal_staged_bytes", "Their size.", staged["bytes"])
+            yield GaugeMetricFamily("stepseal_staged_stuck_seconds", "How long they are overdue.", staged["stuck_s"])
         if status["worker_running"] is not None:
             yield GaugeMetricFamily("stepseal_worker_running", "Whether any worker runs.", status["worker_running"])
         for key, (name, meaning) in _LEDGER_GAUGES.items():

@@ -20,7 +20,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 
 from stepseal.core.control import Keyring
 from stepseal.core.entry import Entry
-from stepseal.core.errors import IntegrityError, LogUnavailable, NotFound
+from stepseal.core.errors import ConfigurationError, IntegrityError, LogUnavailable, NotFound
 from stepseal.retries import poll, retry
 from stepseal.stream.kafka import forking
 from stepseal.stream.kafka.cluster import Cluster
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from stepseal.stream.kafka.input import InputReader
 
 _ATTEMPT_S = 10.0
+_COORDINATOR_S = 1.0
 _IDLE_CONSUMERS = 4
 _RETRY_S = 0.2
 
@@ -262,13 +263,20 @@ class KafkaLog:
         topic, deadline = self.cluster.steps_topic, time.monotonic() + self.cluster.timeout_s
         asked = [TopicPartition(topic, each.id) for each in self.describe(topic).partitions]
 
-        def attempt() -> list[int]:
-            wait_s = max(deadline - time.monotonic(), 0.1)
-            return [each.offset for each in self._outside_group(lambda client: client.committed(asked, wait_s), wait_s)]
+        def ask(consumer: Consumer) -> list[int]:
+            while True:
+                try:
+                    return [each.offset for each in consumer.committed(asked, _COORDINATOR_S)]
+                except KafkaException as failure:  # A new coordinator refuses at first.
+                    # Being denied the group only looks like a timeout here. The cause comes as a message.
+                    error = message.error() if (message := consumer.poll(_RETRY_S)) is not None else failure.args[0]
+                    if error and isinstance(explained := self.cluster.explain(error), ConfigurationError):
+                        raise explained from None
+                    if time.monotonic() >= deadline:
+                        raise
 
-        return retry(
-            attempt, LogUnavailable, deadline - time.monotonic(), _RETRY_S
-        )  # A new coordinator refuses at first.
+        offsets: list[int] = self._outside_group(ask, deadline - time.monotonic())
+        return offsets
 
     def _outside_group(self, call: Callable[[Consumer], Any], wait_s: float) -> Any:
         with self.cluster.errors():

@@ -1,7 +1,7 @@
 """Commands for operators: init, worker, project, status, rebuild, backup, restore."""
 
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -102,7 +102,7 @@ def status(as_json: shell.JsonOption = False, ledger: shell.LedgerOption = None)
         found = opened.status()
     if as_json:
         return shell.print_json(found)
-    unknown = cast(list[str], found.get("unknown", []))
+    unknown = found["unknown"]
     neither = "workers unknown" if unknown else "embedded, so it needs no worker"
     workers = {None: neither, True: "a worker is running", False: "NO WORKER"}
     shell.say(f"{found['location']}: {workers[found['worker_running']]}")

@@ -26,7 +26,7 @@ from confluent_kafka.admin import (
 )
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from stepseal import IntegrityError, InvalidInput, LogUnavailable
+from stepseal import InvalidInput, LogUnavailable
 from tests.brokers import HOST, SCRIPT, free_port, local_cluster, require_local_broker
 from tests.faults.network import ProxiedBroker
 from tests.sites import Site, step
@@ -277,9 +277,9 @@ def test_a_spool_that_could_not_learn_the_limit_sets_the_step_aside_and_then_rem
         with pytest.raises(LogUnavailable):
             ledger.flush(0.1)
         outage.close()
-        with pytest.raises(IntegrityError, match="too large"):
+        with pytest.raises(InvalidInput, match="1 spooled steps were refused"):
             ledger.flush(120)
-        assert len(list((tmp_path / "spool").glob("*/*.damaged"))) == 1
+        assert len(list((tmp_path / "spool").glob("*/*.refused"))) == 1
         site.seal_in_threads()
         assert [each.content for each in site.open().replay_session("s").steps] == ["a", "b"]
         site.stop_sealing()
