@@ -233,8 +233,9 @@ class Sealer:
                     return
             except (sqlite3.DatabaseError, UnicodeDecodeError, TypeError) as error:
                 if last_try:
-                    raise ConfigurationError(f"can't use {self._state_file}: {error}") from None
-            logger.warning("%s is damaged; rebuilding it from the ledger", self._state_file)
+                    cure = "free some space, or point STEPSEAL_STATE at another folder"
+                    raise ConfigurationError(f"can't use {self._state_file} ({error}): {cure}") from None
+            logger.warning("%s is damaged or can't be written; rebuilding it from the ledger", self._state_file)
             self.close()
             for suffix in ("", "-wal", "-shm"):
                 Path(f"{self._state_file}{suffix}").unlink(missing_ok=True)
