@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from stepseal.core.errors import LogUnavailable, StepsealError
 from stepseal.core.redaction import Redact
@@ -20,6 +20,8 @@ T = TypeVar("T")
 class Recorder:
     def __init__(self, redact: Redact | None) -> None:
         self.redact = redact
+        self.watchers: list[Callable[[dict[str, Any], str], None]] = []
+        """Each is told the fields and the id of every step that a session writes to the ledger."""
         self._threads: dict[int, ThreadPoolExecutor] = {}  # By process: a child has none of its parent's threads.
         self._failures: dict[int, tuple[int, str, Exception]] = {}
 

@@ -48,8 +48,12 @@ class Writer:
         self.recorder, self.redact = recorder, recorder.redact
 
     def write(self, step_type: StepType | str, content: Any, **fields: Any) -> Receipt:
-        with diverted(current_diversion() or self.diversion):
-            return self._log_step(step_type=step_type, content=content, **self.defaults | fields)
+        step = {"step_type": step_type, "content": content, **self.defaults, **fields}
+        with diverted(diversion := current_diversion() or self.diversion):
+            receipt = self._log_step(**step)
+        for watch in () if diversion else self.recorder.watchers:
+            watch(step, receipt.step_id)
+        return receipt
 
     @property
     def requests(self) -> Requested:
