@@ -7,6 +7,7 @@ from hashlib import sha256
 from itertools import pairwise
 from typing import Any
 
+from stepseal.core.pairing import answers
 from stepseal.core.recorded import RecordedStep
 from stepseal.core.values import dumps
 from stepseal.producers.recorder.calls import MODEL_CALL, MODEL_RESULT, TOOL_START
@@ -78,20 +79,25 @@ def _key(kind: str, name: str | None, arguments: Any, within: str | None) -> byt
 
 
 def _pair(steps: Sequence[RecordedStep]) -> list[Taped]:
-    """The recorder's results name their call. Any other answers the oldest open call with its id, or its name."""
+    """The recorder's results name their call. Any other is paired as everywhere else."""
+    answered = answers(steps)
     calls: dict[str, Taped] = {}
-    unanswered: dict[str | None, deque[Taped]] = defaultdict(deque)
+    requests: dict[str | None, deque[RecordedStep]] = defaultdict(deque)
     for step in steps:
-        waiting = unanswered[step.tool_call_id or step.name]
+        waiting = requests[step.tool_call_id or step.name]
         if step.step_type in ("tool_call", TOOL_START, MODEL_CALL):
             calls[step.step_id] = taped = Taped(step)
-            if step.step_type == TOOL_START and waiting:
-                taped.request = calls.pop(waiting.popleft().call.step_id).call
+            if step.step_type == TOOL_START:
+                while waiting and answered.get(waiting[0].step_number, step).step_number < step.step_number:
+                    waiting.popleft()
+                taped.request = calls.pop(waiting.popleft().step_id).call if waiting else None
             elif step.step_type == "tool_call" and not taped.expected:
-                waiting.append(taped)
+                waiting.append(step)
+                # An observation or an error holds no value that the function could return.
+                if (answer := answered.get(step.step_number)) and answer.step_type == "tool_result":
+                    taped.result = answer
         elif step.step_type in ("tool_result", MODEL_RESULT):
-            if (named := calls.get(step.parent_id or "")) and named.expected:
+            named = calls.get(step.parent_id or "")
+            if named and named.expected:
                 named.result = named.result or step
-            elif waiting:
-                waiting.popleft().result = step
     return [taped for taped in calls.values() if taped.expected or taped.result]
