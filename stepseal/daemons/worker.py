@@ -1,5 +1,6 @@
 """The worker's process."""
 
+import sys
 from contextlib import closing
 
 from stepseal.backend.parts import Backend
@@ -8,7 +9,6 @@ from stepseal.daemons.metrics import WorkerWatch, serving
 from stepseal.daemons.process import log_with_times
 from stepseal.stream.kafka import topics
 from stepseal.stream.kafka.log import KafkaLog
-from stepseal.stream.kafka.worker import Worker
 
 
 def run_worker(backend: Backend, host: str, port: int | None) -> None:
@@ -17,6 +17,10 @@ def run_worker(backend: Backend, host: str, port: int | None) -> None:
         raise ConfigurationError(
             "this is for kafka:// ledgers; an embedded one seals its own steps, and needs no worker"
         )
+    if sys.platform == "win32":
+        raise ConfigurationError("the worker runs on Linux and macOS; on Windows, run it in a container or WSL")
+    from stepseal.stream.kafka.worker import Worker  # Windows has no Faust.
+
     log_with_times()
     with closing(KafkaLog(backend.cluster)) as log:
         topics.check(log)

@@ -24,14 +24,20 @@ FETCH_BYTES = 2**19
 _RETRY_S = 0.2
 
 logging.getLogger("aiokafka").addHandler(logging.NullHandler())
-# aiokafka has no setting for this, and would have a broker make a deleted topic again, with one partition.
-aiokafka.client.MetadataRequest = lambda topics: MetadataRequest(topics, allow_auto_topic_creation=False)
+_steps_topics: set[str] = set()
+
+
+def never_create(topic: str) -> None:
+    """aiokafka has no setting for this, and would have a broker make a deleted topic again, with one partition."""
+    _steps_topics.add(topic)
+    aiokafka.client.MetadataRequest = lambda topics: MetadataRequest(topics, _steps_topics.isdisjoint(topics or ()))
 
 
 class InputReader:
     """Safe to share between threads."""
 
     def __init__(self, cluster: Cluster) -> None:
+        never_create(cluster.steps_topic)
         self._cluster = cluster
         self._options = aiokafka_options(cluster.settings)
         self._client: Any = None

@@ -231,7 +231,10 @@ class KafkaLog:
 
     @property
     def input(self) -> "InputReader":
-        from stepseal.stream.kafka.input import InputReader  # Most programs never read the steps topic.
+        try:
+            from stepseal.stream.kafka.input import InputReader  # Most programs never read the steps topic.
+        except ModuleNotFoundError as error:
+            raise ConfigurationError(f"reading the steps topic needs {error.name}: install stepseal in full") from None
 
         with self._lock:
             self._input = self._input or InputReader(self.cluster)

@@ -1,14 +1,13 @@
 """One partition's transactional writer on Kafka."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from confluent_kafka import Message, Producer, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
 from stepseal.core.step import MAX_STEP_BYTES
-from stepseal.stream.kafka.batches import Reserve
 from stepseal.stream.kafka.cluster import Cluster, entries_message_bytes
 from stepseal.stream.kafka.deadlines import discard, within
 from stepseal.stream.kafka.log import KafkaLog
@@ -43,7 +42,7 @@ def transactional_producer(cluster: Cluster, transactional_id: str) -> Producer:
 
 
 class KafkaTransport:
-    def __init__(self, log: KafkaLog, partition: int, reserve: Reserve = lambda _: None) -> None:
+    def __init__(self, log: KafkaLog, partition: int, reserve: Callable[[int], None] = lambda _: None) -> None:
         self._reserve = reserve
         self._log = log
         self._cluster = log.cluster

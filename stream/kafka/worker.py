@@ -19,7 +19,7 @@ from stepseal.retries import retry
 from stepseal.stream.kafka import topics
 from stepseal.stream.kafka.batches import split
 from stepseal.stream.kafka.cluster import Cluster
-from stepseal.stream.kafka.input import FETCH_BYTES
+from stepseal.stream.kafka.input import FETCH_BYTES, never_create
 from stepseal.stream.kafka.log import KafkaLog
 from stepseal.stream.kafka.partition import PartitionThread
 from stepseal.stream.kafka.security import aiokafka_options
@@ -167,6 +167,7 @@ class Worker:
 
 
 def _app(cluster: Cluster, datadir: str) -> faust.App:
+    never_create(cluster.steps_topic)
     settings = cluster.settings
     options = aiokafka_options(settings)
     tls = options["ssl_context"]

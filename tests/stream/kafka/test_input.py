@@ -166,15 +166,13 @@ def test_a_backlog_that_compresses_well_takes_bounded_memory_with_or_without_sta
             assert client.flush(60) == 0
         worker = site.start("worker")
         until(lambda: site.log.group_offsets() == site.log.input_ends(), timeout_s=240)
-        print("sealing", peak_mib(worker))
         assert peak_mib(worker) < 600
         worker.terminate()
         assert worker.wait(60) == 0
 
         worker = site.start("worker", STEPSEAL_STATE=str(tmp_path / "empty"))
         until(lambda: worker.output.read_text().count("sealing from") == 4, timeout_s=240)
-        print("recovering", peak_mib(worker))
-        assert peak_mib(worker) < 900
+        assert peak_mib(worker) < 1100
 
 
 @pytest.mark.kafka

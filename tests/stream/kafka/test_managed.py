@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -27,6 +27,8 @@ from confluent_kafka.admin import (
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from stepseal import InvalidInput, LogUnavailable
+from stepseal.stream.kafka.cluster import Cluster
+from stepseal.stream.kafka.log import KafkaLog
 from tests.brokers import HOST, SCRIPT, free_port, local_cluster, require_local_broker
 from tests.faults.network import ProxiedBroker
 from tests.sites import Site, step
@@ -42,20 +44,18 @@ LIMIT = 7 * 2**20
 KEY = rsa.generate_private_key(65537, 2048)
 
 
+def signed_token(client):
+    claims = {"sub": client, "aud": "kafka", "scope": "kafka", "iat": int(time.time()), "exp": int(time.time()) + 600}
+    return jwt.encode(claims, KEY, "RS256", {"kid": "k"})
+
+
 class Issuer(BaseHTTPRequestHandler):
     """Grants a signed token to any client whose secret is "secret"."""
 
     def do_POST(self):
         form = self.rfile.read(int(self.headers["Content-Length"]))
         client, _, secret = base64.b64decode(self.headers["Authorization"].split()[1]).decode().partition(":")
-        claims = {
-            "sub": client,
-            "aud": "kafka",
-            "scope": "kafka",
-            "iat": int(time.time()),
-            "exp": int(time.time()) + 600,
-        }
-        body = json.dumps({"access_token": jwt.encode(claims, KEY, "RS256", {"kid": "k"}), "expires_in": 600}).encode()
+        body = json.dumps({"access_token": signed_token(client), "expires_in": 600}).encode()
         self.send_response(200 if secret == "secret" and b"grant_type=client_credentials" in form else 401)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
@@ -70,7 +70,7 @@ class Issuer(BaseHTTPRequestHandler):
 def managed(tmp_path_factory):
     """Its direct and proxied addresses need no credentials, and may do anything."""
     require_local_broker()
-    folder, port = tmp_path_factory.mktemp("managed"), free_port()
+    folder, ports = tmp_path_factory.mktemp("managed"), {"SASL_SSL": free_port(), "SASL_PLAINTEXT": free_port()}
     jars = subprocess.check_output([sys.executable, SCRIPT, "--classpath"], text=True).strip()
     subprocess.run(
         ["javac", "-proc:none", "-cp", jars, "-d", folder, Path(__file__).with_name("ManagedPolicy.java")], check=True
@@ -93,15 +93,16 @@ def managed(tmp_path_factory):
         "sasl.oauthbearer.expected.audience": "kafka",
         f"{oauth}sasl.server.callback.handler.class": f"{java}OAuthBearerValidatorCallbackHandler",
         f"{oauth}sasl.jaas.config": f"{java}OAuthBearerLoginModule required;",
+        "listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config": f"{java}OAuthBearerLoginModule required;",
     }
     options = f"{ProxiedBroker.java_options} -Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={keys.as_uri()}"
     env = {"CLASSPATH": str(folder), "JAVA_TOOL_OPTIONS": options}
     with (
         ThreadingHTTPServer((HOST, 0), Issuer) as issuer,
-        ProxiedBroker(folder, listeners={"SASL_SSL": port}, properties=properties, env=env) as broker,
+        ProxiedBroker(folder, listeners=ports, properties=properties, env=env) as broker,
     ):
         threading.Thread(target=issuer.serve_forever, daemon=True).start()
-        broker.secure_address = f"{HOST}:{port}"
+        broker.secure_address, broker.unsigned_address = (f"{HOST}:{port}" for port in ports.values())
         broker.admin = AdminClient({"bootstrap.servers": broker.address})
         broker.login = lambda client: {
             "security.protocol": "SASL_SSL",
@@ -217,6 +218,24 @@ def test_a_check_that_is_refused_is_unknown_and_the_rest_of_status_stands(manage
     ]
     assert "workers unknown" in shown.out
     assert (refused.code, "needs DescribeConfigs" in refused.err) == (2, True)
+
+
+@pytest.mark.parametrize("source", ["unsigned", "callback"])
+def test_steps_are_read_with_tokens_from_the_other_sources(managed, tmp_path, cli, source):
+    with site_at(managed.address, source, tmp_path) as site, site.open() as ledger:
+        assert cli("init", "--partitions", 1, "--max-step-size", LIMIT, at=site).code == 0
+        ledger.log_step(**step())
+    allow_as_documented(managed, source)
+    login, address = managed.login("worker"), managed.secure_address
+    login = {name: value for name, value in login.items() if not name.startswith("sasl.oauthbearer.")}
+    if source == "callback":
+        login["oauth_cb"] = lambda _: (signed_token("worker"), time.time() + 600)
+    else:
+        address = managed.unsigned_address
+        login["security.protocol"], login["sasl.oauthbearer.config"] = "SASL_PLAINTEXT", "principal=worker scope=a,b"
+        login["enable.sasl.oauthbearer.unsecure.jwt"] = True
+    with closing(KafkaLog(Cluster(address, source, login, 60))) as log:
+        assert [batch.end for batch in log.input.batches(0, 0, 1)] == [1]
 
 
 @pytest.mark.parametrize(
