@@ -24,7 +24,8 @@ test-oldest: $(VENV)/.dev
 		--extra server --extra grpc --extra otel --extra mcp --extra semantic pyproject.toml > $(VENV)/oldest.txt
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/oldest
 	$(BIN)/uv pip install --quiet --python $(VENV)/oldest -c $(VENV)/oldest.txt -e ".[dev]"
-	$(VENV)/oldest/bin/python -m pytest -n 3 --dist loadfile -m "not kafka and not outside" $(ARGS)
+	$(VENV)/oldest/bin/python -m pytest -n 3 --dist loadfile -m "not kafka and not outside" \
+		--ignore tests/server/test_openapi.py $(ARGS) # Its schemathesis needs newer ones.
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
