@@ -54,6 +54,15 @@ def publish(draft: Path, path: Path) -> None:
     sync(path.parent)
 
 
+def remove_retired(path: Path) -> None:
+    """Windows refuses while a reader has the file open. Then it stays, for the caller's next sweep."""
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        if sys.platform != "win32":
+            raise
+
+
 def lock(path: Path, timeout_s: float = -1) -> FileLock:
     """Between threads and processes. By default it waits for ever."""
     return FileLock(path, timeout_s, poll_interval=0.005)
