@@ -14,6 +14,7 @@ from stepseal.core.errors import InvalidInput
 logger = logging.getLogger(__name__)
 
 _MIN_SECRET_BYTES = 16
+_MIN_DECODED_BYTES = 10  # A shorter key could be found from its signature, and most of the secret with it.
 _TIMEOUT_S = 15
 _FIRST_PAUSE_S = 0.5
 _ATTEMPTS = 5
@@ -28,12 +29,8 @@ class Webhook:
             self._url = httpx.URL()
         if self._url.scheme not in ("http", "https") or not self._url.host:
             raise InvalidInput("a webhook's address starts with https:// or http://, and names a host")
-        try:
-            encoded = secret.removeprefix("whsec_")
-            self._key = secret.encode() if encoded == secret else base64.b64decode(encoded, validate=True)
-        except ValueError:
-            raise InvalidInput("a secret that starts with whsec_ must go on in base64") from None
-        if len(self._key) < _MIN_SECRET_BYTES:
+        self._keys, self._first_only = _keys(secret), False
+        if len(self._keys[0]) < _MIN_SECRET_BYTES:
             raise InvalidInput(
                 f"the webhook needs a secret of at least {_MIN_SECRET_BYTES} bytes: set STEPSEAL_WEBHOOK_SECRET"
             )
@@ -57,6 +54,8 @@ class Webhook:
             with client.stream("POST", self._url, content=body, headers=self._headers(message_id, body)) as answer:
                 if answer.is_success:
                     return None
+            # A receiver that compares the whole header takes only one signature, so the next try has the other form.
+            self._first_only = not self._first_only
             problem, headers = f"status {answer.status_code}", answer.headers
         except httpx.HTTPError as error:
             problem, headers = type(error).__name__, httpx.Headers()
@@ -65,13 +64,29 @@ class Webhook:
 
     def _headers(self, message_id: str, body: bytes) -> dict[str, str]:
         now = str(int(time.time()))
-        signature = hmac.digest(self._key, f"{message_id}.{now}.".encode() + body, "sha256")
+        keys = self._keys[:1] if self._first_only else self._keys
+        signatures = (hmac.digest(key, f"{message_id}.{now}.".encode() + body, "sha256") for key in keys)
         return {
             "content-type": "application/json",
             "webhook-id": message_id,
             "webhook-timestamp": now,
-            "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+            "webhook-signature": " ".join(f"v1,{base64.b64encode(each).decode()}" for each in signatures),
         }
+
+
+def _keys(secret: str) -> list[bytes]:
+    """Receivers read a secret without the prefix in two ways: as its bytes, and as base64. Each gets a signature."""
+    encoded = secret.removeprefix("whsec_")
+    if encoded != secret:
+        try:
+            return [base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)]
+        except ValueError:
+            raise InvalidInput("a secret that starts with whsec_ must go on in base64") from None
+    try:  # As the Standard Webhooks library does, which skips other characters.
+        decoded = base64.b64decode(secret + "==")
+    except ValueError:
+        decoded = b""
+    return [secret.encode(), decoded] if len(decoded) >= _MIN_DECODED_BYTES else [secret.encode()]
 
 
 def _pause_s(state: tenacity.RetryCallState) -> float:

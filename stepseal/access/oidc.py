@@ -47,8 +47,11 @@ class Issuer:
             )
         except (jwt.PyJWTError, ValueError, RecursionError) as error:
             raise Unauthenticated(f"the token is not valid: {error}") from None
-        if self._name_claim == "email" and claims.get("email_verified") is False:
-            raise Unauthenticated("the token's email address is not verified")
+        if self._name_claim == "email" and not _is_true(claims.get("email_verified")):
+            raise Unauthenticated(
+                "the token's email address is not verified: its claim email_verified must be true. "
+                "If the issuer sends none, set STEPSEAL_OIDC_NAME_CLAIM to a claim that users can't choose, such as sub"
+            )
         try:
             name = check_name(_claim(claims, self._name_claim))
         except InvalidInput as error:
@@ -93,6 +96,10 @@ def _claim(claims: Any, path: str) -> Any:
     for name in [path] if path in claims else path.split("."):
         claims = claims.get(name) if isinstance(claims, dict) else None
     return claims
+
+
+def _is_true(claim: Any) -> bool:
+    return claim is True or claim == "true"  # Some issuers send it as text.
 
 
 def _require_tls(url: str) -> None:

@@ -143,9 +143,12 @@ def test_a_known_key_does_not_wait_for_another_requests_fetch(issuer, trusting, 
 def test_the_name_and_the_roles_may_come_from_other_claims(issuer):
     configured = oidc.Issuer(issuer.url, "ledger", "email", "realm_access.roles")
     claims = {"email": "ann@example.org", "realm_access": {"roles": ["analyst"]}}
-    assert configured.identify(issuer.token(**claims))[:2] == ("ann@example.org", ("analyst",))
-    with pytest.raises(AccessDenied, match="not verified"):
-        configured.identify(issuer.token(**claims, email_verified=False))
+    for verified in (True, "true"):
+        identity = configured.identify(issuer.token(**claims, email_verified=verified))
+        assert identity[:2] == ("ann@example.org", ("analyst",))
+    for unverified in ({}, *({"email_verified": each} for each in (False, "false", None, 1, "", [True]))):
+        with pytest.raises(AccessDenied, match="not verified"):
+            configured.identify(issuer.token(**claims, **unverified))
 
 
 def test_an_issuer_needs_an_audience_and_tls(issuer):

@@ -6,6 +6,7 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import standardwebhooks
 
 from stepseal import ConfigurationError, InvalidInput, Ledger, LogUnavailable
 from stepseal.projections.alerts import webhook
@@ -19,9 +20,8 @@ class Receiver(BaseHTTPRequestHandler):
     def do_POST(self):
         body, server = self.rfile.read(int(self.headers["content-length"])), self.server
         signed = f"{self.headers['webhook-id']}.{self.headers['webhook-timestamp']}.".encode() + body
-        genuine = (
-            self.headers["webhook-signature"] == "v1," + base64.b64encode(hmac.digest(KEY, signed, "sha256")).decode()
-        )
+        expected = "v1," + base64.b64encode(hmac.digest(KEY, signed, "sha256")).decode()
+        genuine, server.last = expected == self.headers["webhook-signature"], (body, dict(self.headers))
         status = server.refusals.pop() if server.refusals else 204 if genuine else 401
         server.ids.append(self.headers["webhook-id"])
         if status == 204:
@@ -53,6 +53,24 @@ def watch(ledger, hook, **options):
 
 def shallow(session_id, **fields):
     return step(session_id, "hm", "reasoning", **fields)
+
+
+@pytest.mark.parametrize("secret", [SECRET, SECRET.rstrip("="), SECRET[6:], "0f" * 32, "a secret, in my own words!"])
+def test_the_standard_webhooks_library_accepts_the_signature(embedded, hook, secret):
+    embedded.log_step(**shallow("s"))
+    hook.refusals = [204]
+    embedded.watch(hook.url, secret, once=True, settle_s=0)
+    assert standardwebhooks.Webhook(secret).verify(*hook.last)["type"] == "stepseal.alerts"
+    if not secret.startswith("whsec_"):  # A receiver that takes the secret's bytes as the key.
+        assert standardwebhooks.Webhook(secret.encode()).verify(*hook.last)
+    with pytest.raises(standardwebhooks.WebhookVerificationError):
+        standardwebhooks.Webhook(b"another secret").verify(*hook.last)
+
+
+def test_a_receiver_that_compares_the_whole_header_gets_every_message(embedded, hook):
+    embedded.log_steps([shallow(str(n)) for n in range(150)])
+    embedded.watch(hook.url, KEY.decode(), once=True, settle_s=0)
+    assert (len(hook.alerts), len(hook.ids)) == (150, 3)  # Only the first of two messages was refused, once.
 
 
 def test_each_finding_is_sent_once_across_restarts(site, hook):
