@@ -1,5 +1,6 @@
 """Search by words: the index proposes steps, and each is then read from the projection and checked."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -12,6 +13,7 @@ from stepseal.core.ids import audit_id
 from stepseal.projections.search import words
 from stepseal.projections.search.postings import PARTITION_SHIFT
 from stepseal.projections.search.ranking import Hit, threads
+from stepseal.projections.sql.allowance import in_time
 from stepseal.projections.sql.filters import Filters
 from stepseal.projections.store import segments
 from stepseal.projections.store.manifest import Snapshot
@@ -41,10 +43,11 @@ def results(
     """A page of the hits whose text does answer the query. They must all be steps that the reader is shown."""
     hits, needed, seen = iter(hits), offset + limit, 0
     found: list[dict[str, Any]] = []
+    began = time.monotonic()
     # The more were refused so far, the more are read beyond those still needed.
     while len(found) < needed and (batch := list(islice(hits, min(_MAX_READ, needed + 2 * seen - 3 * len(found))))):
         seen += len(batch)
-        found += _checked(batch, _read(snapshots, batch), clauses)
+        found += _checked(in_time(batch, began), _read(snapshots, batch), clauses)
     return found[offset:needed]
 
 
@@ -81,7 +84,7 @@ def _steps_at(snapshot: Snapshot, segment: segments.Segment, group: int, indexes
 
 
 def _checked(
-    hits: Sequence[Hit], rows: Iterable[dict[str, Any]], clauses: Sequence[words.Clause]
+    hits: Iterable[Hit], rows: Iterable[dict[str, Any]], clauses: Sequence[words.Clause]
 ) -> Iterator[dict[str, Any]]:
     by_key = {(row["partition"] << PARTITION_SHIFT) + row["entry_index"]: row for row in rows}
     for hit in hits:

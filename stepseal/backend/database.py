@@ -16,6 +16,7 @@ from stepseal.projections.analysis import flags
 from stepseal.projections.branches import statements
 from stepseal.projections.branches.folder import Stored
 from stepseal.projections.sql import tables
+from stepseal.projections.sql.allowance import duckdb_limits, limited
 from stepseal.projections.sql.filters import Filters
 from stepseal.projections.sql.query import confine, fetch, select, sql_errors
 from stepseal.projections.store import catalog
@@ -38,7 +39,8 @@ def query(view: View, sql: str, parameters: Parameters = None) -> list[dict[str,
 def filtered(view: View, filters: Mapping[str, Any], views: str) -> Iterator[tuple[DuckDBPyConnection, Filters]]:
     """A connection on which the named views will be read."""
     chosen = Filters.read(filters)
-    with closing(connect(view, f"{views} sessions" if "outcome" in chosen.names else views)) as db, sql_errors():
+    views = f"{views} sessions" if "outcome" in chosen.names else views
+    with closing(connect(view, views, duckdb_limits())) as db, limited(db), sql_errors():
         yield db, chosen
 
 

@@ -14,8 +14,13 @@ from starlette.requests import ClientDisconnect
 from stepseal.access.guard import Guard
 from stepseal.core.errors import InvalidInput, Unauthenticated
 from stepseal.ledger import Actor
+from stepseal.projections.sql.allowance import current_limits
 from stepseal.server.limits import MAX_BODY_BYTES, TooLarge
+from stepseal.server.load import Lane
 from stepseal.server.schemas import Error
+
+_WRITES = ("/v1/steps", "/v1/traces", "/v1/logs")
+_OUTCOME_S = 5  # How long `?wait=true` waits for a worker, once its steps are durable.
 
 
 class _AnyText(PathConvertor):
@@ -40,16 +45,23 @@ def signed_in(request: Request, token: str, purpose: str | None) -> Guard:
     return guard
 
 
+def limit_queries(request: Request) -> None:
+    """The log has answered, in letting the caller in. From here a read has the limits of a query instead."""
+    request.state.turn.extend(None)
+    current_limits.set(request.app.state.sql_limits)
+
+
 async def read_body(request: Request, limit_bytes: int) -> bytes:
     too_large = TooLarge(f"this request's body may be at most {limit_bytes >> 20} MiB")
     if int(request.headers.get("content-length") or 0) > limit_bytes:
         raise too_large
     chunks, size = [], 0
     try:
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limit_bytes:
-                raise too_large
+        async with request.state.turn.aside():
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > limit_bytes:
+                    raise too_large
     except ClientDisconnect:
         raise InvalidInput("the request was cut short") from None
     return b"".join(chunks)
@@ -59,10 +71,18 @@ class GuardedRoute(APIRoute):
     """FastAPI reads a body before it runs a dependency, so a stranger has to be turned away here."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        handle, writes = super().get_route_handler(), self.path in _WRITES
+
+        async def in_turn(request: Request) -> Response:
+            lane: Lane = request.app.state.writing if writes else request.app.state.reading
+            return await lane.run(request, lambda: guarded(request))
 
         async def guarded(request: Request) -> Response:
             request.state.guard = await run_in_threadpool(admit, request)
+            if writes:
+                request.state.turn.extend(_OUTCOME_S if request.query_params.get("wait", "false") != "false" else 0)
+            else:
+                limit_queries(request)
             if self.body_field is None:
                 return await handle(request)
             body = await read_body(request, MAX_BODY_BYTES)
@@ -75,7 +95,7 @@ class GuardedRoute(APIRoute):
             request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
             return await handle(Request(request.scope, receive))
 
-        return guarded
+        return in_turn
 
 
 async def _documented(

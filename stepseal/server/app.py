@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
 from typing import Any
 
+from anyio.to_thread import current_default_thread_limiter
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -13,7 +14,8 @@ from stepseal.core.errors import ConfigurationError, StepsealError
 from stepseal.core.step import PublishedStep
 from stepseal.server.admission import GuardedRoute
 from stepseal.server.intake import Intake
-from stepseal.server.limits import REQUESTS_PER_S, RateLimit
+from stepseal.server.limits import READING_PLACES, REQUESTS_PER_S, WRITING_PLACES, RateLimit
+from stepseal.server.load import Lane
 from stepseal.server.responses import error_response, respond
 from stepseal.server.routes import administration, reads, steps, traces
 from stepseal.server.sandbox import Sandbox, SqlLimits
@@ -36,8 +38,10 @@ def create_app(
 
     @asynccontextmanager
     async def running(app: FastAPI) -> AsyncIterator[None]:
+        # So that a request with a place never waits for a thread. The rest are for work outside the lanes.
+        current_default_thread_limiter().total_tokens = WRITING_PLACES + READING_PLACES + 8
         with (
-            closing(Sandbox(service.backend, sql_limits or SqlLimits())) as app.state.sandbox,
+            closing(Sandbox(service.backend, app.state.sql_limits)) as app.state.sandbox,
             closing(Intake(service, trace_timeout_s)) as app.state.intake,
         ):
             yield
@@ -54,6 +58,8 @@ def create_app(
     for kind in (StepsealError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     app.state.service, app.state.rate_limit = service, RateLimit(requests_per_s)
+    app.state.sql_limits, timeout_s = sql_limits or SqlLimits(), service.backend.settings.timeout_s
+    app.state.writing, app.state.reading = Lane(WRITING_PLACES, timeout_s), Lane(READING_PLACES, timeout_s)
 
     @app.head("/health", include_in_schema=False)  # As many uptime monitors ask.
     @app.get("/health", tags=["Operate"])

@@ -13,6 +13,10 @@ MAX_BODY_BYTES = 2**20  # Of any request that holds no steps or spans.
 MAX_PAGE_ROWS = 1000
 MAX_PAGE_STEPS = 10_000
 REQUESTS_PER_S = 500
+WRITING_PLACES, READING_PLACES = 32, 16  # Requests that are worked on at once.
+MAX_WAITING = 256  # For a place of each kind.
+SENDING_S, CLIENT_BYTES = 15, 16 * 2**10  # A client must finish its request, or send this much of it, in this time.
+RECEIVING_S = 60  # And must take some of a response in this.
 
 _MAX_CALLERS = 100_000
 

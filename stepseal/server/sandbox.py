@@ -12,7 +12,7 @@ import sys
 import time
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
@@ -24,25 +24,16 @@ from stepseal.core import errors
 from stepseal.core.arguments import Parameters
 from stepseal.core.errors import InvalidInput, LogUnavailable, StepsealError
 from stepseal.core.values import dumps, jsonable
+from stepseal.projections.sql.allowance import QueryLimit, SqlLimits
 from stepseal.projections.sql.query import fetch, select
 from stepseal.settings import Settings
+
+__all__ = ["Sandbox", "SqlLimits"]
 
 _CHILDREN = 2
 _MAX_RESULT_BYTES = 32 * 2**20
 _WATCH_INTERVAL_S = 0.01
 _START_S = 60
-
-
-class QueryLimit(InvalidInput):
-    """The query went past a limit, and was stopped."""
-
-    code = "query_limit"
-
-
-class SqlLimits(NamedTuple):
-    seconds: float = 30
-    memory_mib: int = 1024
-    rows: int = 10_000
 
 
 class Sandbox:
@@ -109,9 +100,9 @@ class _Child:
             self._pipe.send_bytes(json.dumps(message).encode())
             while not self._pipe.poll(_WATCH_INTERVAL_S):
                 if time.monotonic() > deadline:
-                    raise QueryLimit(f"the query was stopped after {seconds:g} s; narrow it")
+                    raise self._limits._replace(seconds=seconds).out_of_time()
                 if self._used_mib() > self._limits.memory_mib:
-                    raise _out_of_memory(self._limits)
+                    raise self._limits.out_of_memory()
             answer = self._pipe.recv_bytes()
         except BaseException as error:
             self.kill()
@@ -126,10 +117,6 @@ class _Child:
 
     def _used_mib(self) -> float:
         return self._watched.memory_info().rss / 2**20
-
-
-def _out_of_memory(limits: SqlLimits) -> QueryLimit:
-    return QueryLimit(f"the query needed more than {limits.memory_mib:,} MiB of memory; narrow it")
 
 
 def _answer(view: View, limits: SqlLimits, sql: str, parameters: Parameters) -> bytes:
@@ -158,7 +145,7 @@ def _serve(pipe: Connection) -> None:
         try:
             answer = _answer(view, limits, sql, parameters)
         except StepsealError as error:
-            cause = _out_of_memory(limits) if str(error).startswith("Out of Memory") else error
+            cause = limits.out_of_memory() if str(error).startswith("Out of Memory") else error
             answer = json.dumps([cause.code, str(cause)[:2000]]).encode()
         except Exception as error:  # Text or a value that can't pass between Python and DuckDB.
             answer = json.dumps([InvalidInput.code, f"{type(error).__name__}: {error}"[:2000]]).encode()

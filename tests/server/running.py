@@ -10,13 +10,14 @@ import uvicorn
 
 from stepseal import Ledger
 from stepseal.server.app import create_app
+from stepseal.server.connections import Connection
 
 PLAIN = {"timeout": 60, "trust_env": False, "verify": False}  # There is no TLS, and loading certificates is slow.
 
 
 class Server:
-    def __init__(self, ledger, app, url, http):
-        self.ledger, self.app, self.url, self.http = ledger, app, url, http
+    def __init__(self, ledger, app, url, http, uvicorn):
+        self.ledger, self.app, self.url, self.http, self.uvicorn = ledger, app, url, http, uvicorn
         self._tokens = {}
 
     def token(self, name, *roles):
@@ -39,7 +40,7 @@ class Server:
 def running(ledger, **options):
     """`options` are those of `create_app`."""
     app = create_app(ledger._service, **options)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+    server = uvicorn.Server(uvicorn.Config(app, http=Connection, log_config=None, access_log=False))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -50,7 +51,7 @@ def running(ledger, **options):
                 assert thread.is_alive(), "the server failed to start"
                 time.sleep(0.01)
             with httpx.Client(base_url=url, **PLAIN) as http:
-                yield Server(ledger, app, url, http)
+                yield Server(ledger, app, url, http, server)
         finally:
             server.should_exit = True
             thread.join()

@@ -37,6 +37,7 @@ def serve(
         import uvicorn
 
         from stepseal.server.app import create_app
+        from stepseal.server.connections import Connection
         from stepseal.server.sandbox import SqlLimits
     except ModuleNotFoundError as error:
         raise ConfigurationError(f"{error.name} is missing: pip install 'stepseal[server]'") from None
@@ -49,6 +50,8 @@ def serve(
         # No access log: paths hold ids of sessions and subjects.
         config = uvicorn.Config(
             app,
+            http=Connection,
+            ws="none",
             log_config=None,
             access_log=False,
             server_header=False,

@@ -1,6 +1,7 @@
 """Routes that replay, list, search, prove and query."""
 
 import dataclasses
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Annotated, Any, BinaryIO, cast
@@ -11,6 +12,7 @@ from fastapi.responses import StreamingResponse
 from stepseal.core.checkpoint import split_checkpoints
 from stepseal.core.errors import ConfigurationError, InvalidInput
 from stepseal.core.recorded import RecordedStep
+from stepseal.projections.sql.allowance import current_limits
 from stepseal.server import schemas
 from stepseal.server.admission import Caller, Guarded, guarded_router
 from stepseal.server.limits import MAX_PAGE_STEPS
@@ -104,8 +106,10 @@ def checkpoints(actor: Caller) -> Response:
 
 
 @router.get("/export", response_class=Response, responses={200: {"content": {each: {} for each in _EXPORTS.values()}}})
-def export(actor: Caller, asked: Annotated[schemas.Export, Query()]) -> Response:
+def export(request: Request, actor: Caller, asked: Annotated[schemas.Export, Query()]) -> Response:
     """The steps that the caller may `replay`."""
+    # It takes as long as the ledger is large.
+    current_limits.set(request.app.state.sql_limits._replace(seconds=math.inf))
     file, name = tempfile.TemporaryFile(), f"steps.{asked.format}"  # noqa: SIM115
     try:  # Whole before the first byte is sent, so that a failure has a status.
         actor.export(cast(BinaryIO, file), format=asked.format, **asked.filters())

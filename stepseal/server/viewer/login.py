@@ -16,7 +16,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from stepseal.core.errors import AccessDenied, InvalidInput, StepsealError, Unauthenticated
-from stepseal.server.admission import read_body, signed_in
+from stepseal.server.admission import limit_queries, read_body, signed_in
 from stepseal.server.limits import MAX_BODY_BYTES
 from stepseal.server.viewer.render import link, redirect, render
 
@@ -73,15 +73,18 @@ class OpenRoute(APIRoute):
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
 
+        async def admitted(request: Request) -> Response:
+            await self.admit(request)
+            if request.method == "POST":
+                request.state.form = await _read_form(request)
+            return await handle(request)
+
         async def answered(request: Request) -> Response:
             sent = request.cookies.get(_cookie_name(request))
             request.state.cookie = cookie = sent or secrets.token_urlsafe(32)
             request.state.csrf = request.app.state.logins.csrf(cookie)
             try:
-                await self.admit(request)
-                if request.method == "POST":
-                    request.state.form = await _read_form(request)
-                response = await handle(request)
+                response: Response = await request.app.state.reading.run(request, lambda: admitted(request))
             except Unauthenticated:
                 wanted = request.url.path + "?" * bool(request.url.query) + request.url.query
                 back = wanted if request.method == "GET" and wanted != "/" else None
@@ -113,6 +116,7 @@ class SignedInRoute(OpenRoute):
             raise Unauthenticated("sign in")
         request.state.login = login
         request.state.guard = await run_in_threadpool(signed_in, request, login.token, login.purpose)
+        limit_queries(request)
 
 
 def _cookie_name(request: Request) -> str:
