@@ -6,6 +6,7 @@ from typing import Any
 from stepseal.core.errors import InvalidInput
 from stepseal.core.values import jsonable
 
+_MAX_UNDERSCORES = 16
 _spell = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str).encode
 
 
@@ -72,8 +73,9 @@ def label(value: Any) -> str | None:
 def keep(metadata: dict[str, Any], extra: dict[str, Any]) -> None:
     """Add fields to metadata. One whose name is taken gets an underscore in front."""
     for key, value in extra.items():
+        tries = 0
         while key in metadata and metadata[key] != value:
-            key = f"_{key}"
+            key, tries = f"_{key}" if tries < _MAX_UNDERSCORES else f"{key}_{len(metadata)}", tries + 1
         metadata[key] = value
 
 

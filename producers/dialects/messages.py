@@ -6,7 +6,7 @@ from stepseal.producers.dialects.fields import as_list, as_object, embedded_json
 from stepseal.producers.dialects.model import Attachment, Call, Message, Part, Text, Thinking
 from stepseal.producers.dialects.parts import BOOKKEEPING, is_result, read_parts, stands_alone
 from stepseal.producers.dialects.steps import Draft, steps_of
-from stepseal.producers.dialects.tools import is_tool_item, read_call, read_result
+from stepseal.producers.dialects.tools import ITEM_KINDS, read_call, read_result
 from stepseal.producers.dialects.usage import read_usage
 
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "agent": "assistant", "function": "tool"}
@@ -23,7 +23,9 @@ def is_message(value: Any) -> bool:
     return (
         isinstance(value.get("role"), str)
         or (kind in ("human", "ai") and "content" in value)
-        or (isinstance(kind, str) and kind != "tool_call" and is_tool_item(kind) and "call_id" in value)
+        or (kind in _LANGCHAIN_TYPES and value.keys() >= {"content", "additional_kwargs"})
+        or (kind in ITEM_KINDS and ("call_id" in value or ("id" in value and not kind.startswith("function"))))
+        or kind in ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response")
         or (kind == "reasoning" and "summary" in value)
         or _from_langchain(value) is not None
     )

@@ -24,7 +24,7 @@ def steps_of(message: Message) -> list[Draft]:
         steps[0]["metrics"] = message.usage.metrics
     if message.model:
         for step in steps:
-            step["provenance"] = {"model_id": message.model}
+            step["provenance"] = {"model_id": message.model[:_MAX_LABEL_CHARS]}
     keep(steps[0]["metadata"], set_fields(message.extra))
     return steps
 

@@ -18,6 +18,8 @@ _HOSTED = {
     "image_generation_call": "result",
     "mcp_call": "output",
 }
+_CLIENT_TOOLS = ("function", "custom_tool", "shell", "local_shell", "apply_patch", "computer")
+ITEM_KINDS = (*_HOSTED, *(f"{tool}_call{end}" for tool in _CLIENT_TOOLS for end in ("", "_output")))
 _VERCEL_OUTPUTS = ("text", "json", "content", "error-text", "error-json")
 
 
@@ -55,9 +57,8 @@ def read_result(value: dict[str, Any]) -> Result:
 def _failure_within(content: Any, rest: dict[str, Any], whole: dict[str, Any]) -> Any:
     kind = str(lookup(content, "type"))
     if kind.endswith("_tool_result_error"):  # Anthropic's server tools.
-        return (
-            ": ".join(as_text(content[name]) for name in ("error_code", "error_message") if content.get(name)) or kind
-        )
+        said = [as_text(content[name]) for name in ("error_code", "error_message") if content.get(name)]
+        return ": ".join(said) or kind
     if kind in ("error-text", "error-json", "execution-denied"):  # Vercel's.
         return lookup(content, "value", "reason") or kind
     if "response" in whole and lookup(content, "error"):  # Gemini's.

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from stepseal.core.ids import MAX_ID_CHARS
+from stepseal.core.redaction import Redact
 from stepseal.producers.dialects.fields import as_object, keep, label, lookup, take
 from stepseal.producers.dialects.messages import is_message, read_message
 from stepseal.producers.dialects.model import TOKEN_KEYS, Message, Result, Text, Usage
@@ -29,8 +31,8 @@ class ClaudeCode(Reader):
     format = "Claude Code"
     grows = True
 
-    def __init__(self, findings: Findings) -> None:
-        super().__init__(findings)
+    def __init__(self, findings: Findings, redact: Redact | None) -> None:
+        super().__init__(findings, redact)
         self._latest: Thread | None = None
         self._opening: list[dict[str, Any]] = []
         self._seen: set[str] = set()
@@ -87,7 +89,7 @@ class ClaudeCode(Reader):
         if record.get("isSidechain"):  # Early versions gave a sub-agent no id, only a chain of lines.
             own, before = label(record.get("uuid")), label(record.get("parentUuid"))
             agent = label(record.get("agentId")) or (before and self._side_chains.get(before)) or own
-            self._side_chains[own] = agent or ""
+            self._side_chains[own] = agent = (agent or "")[:MAX_ID_CHARS]
         if agent:
             return self.thread(f"{session_id}:{agent}", "claude-code", session_id)
         return self.thread(session_id, "claude-code")

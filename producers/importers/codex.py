@@ -3,6 +3,7 @@
 from typing import Any
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.redaction import Redact
 from stepseal.producers.dialects.fields import label, lookup
 from stepseal.producers.dialects.messages import read_message
 from stepseal.producers.dialects.usage import read_usage
@@ -20,8 +21,8 @@ class Codex(Reader):
     format = "Codex"
     grows = True
 
-    def __init__(self, findings: Findings) -> None:
-        super().__init__(findings)
+    def __init__(self, findings: Findings, redact: Redact | None) -> None:
+        super().__init__(findings, redact)
         self._thread: Thread | None = None
         self._meta: dict[str, Any] = {}
         self._place = 0

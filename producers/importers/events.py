@@ -3,7 +3,6 @@
 import ast
 import json
 import re
-import unicodedata
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -12,6 +11,7 @@ from typing import Any
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.step import Step, StepType
+from stepseal.core.text import normalized
 from stepseal.core.times import read_time
 from stepseal.producers.dialects.fields import embedded_json, keep, label
 from stepseal.producers.dialects.messages import read_message
@@ -97,7 +97,7 @@ def rename(record: dict[str, Any], sources: Mapping[str, str], used: set[str]) -
 @lru_cache(4096)
 def _plain_name(key: str) -> str:
     """`Session ID`, `sessionId` and `session-id` are all `session_id`."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", unicodedata.normalize("NFKC", key).strip().lstrip("@")).lower()
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", normalized(key, "NFKC").strip().lstrip("@")).lower()
 
 
 @lru_cache(256)

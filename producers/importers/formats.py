@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.ids import MAX_ID_CHARS
+from stepseal.core.redaction import Redact, redact_fields
 from stepseal.core.times import DATE_ORDERS, parse_zone, read_time
 from stepseal.core.values import dumps
 from stepseal.producers.dialects.fields import keep
@@ -46,6 +47,7 @@ class Options:
     zone: tzinfo | None = UTC
     date_order: str | None = None
     encoding: str | None = None
+    redact: Redact | None = None
 
     @classmethod
     def read(
@@ -55,6 +57,7 @@ class Options:
         timezone: str,
         date_order: str | None,
         encoding: str | None,
+        redact: Redact | None = None,
     ) -> "Options":
         """Refuses a bad option once, before it could spoil every line."""
         if agent is not None and not 0 < len(agent) <= MAX_ID_CHARS:
@@ -62,7 +65,7 @@ class Options:
         if date_order not in (None, *DATE_ORDERS):
             raise InvalidInput(f"the date order is {' or '.join(DATE_ORDERS)}")
         events.check_map(sources or {})
-        return cls(agent, sources or {}, parse_zone(timezone), date_order, encoding)
+        return cls(agent, sources or {}, parse_zone(timezone), date_order, encoding, redact)
 
 
 class Found(NamedTuple):
@@ -97,7 +100,9 @@ class _Reading:
         self.damaged = False
         self.damaged_traces: set[str] = set()
         self._options, self._findings, self._earlier = options, findings, Earlier(ask, findings)
-        self._readers = [reader(findings) for reader in (ClaudeCode, Codex, GeminiCli, Inspect, Langfuse)]
+        self._readers = [
+            reader(findings, options.redact) for reader in (ClaudeCode, Codex, GeminiCli, Inspect, Langfuse)
+        ]
         self._reader: Reader | None = None
         self._held_back = 0
         self._repeats = sqlite3.connect("")  # A temporary file, once it outgrows the cache.
@@ -236,7 +241,7 @@ class _Reading:
         self._findings.count_unknown(message.unknown_kinds if message else ())
         for step in steps:
             self._note("steps" if own else "event log")
-            spelled = _spell(step).encode()
+            spelled = self._spelled(step)
             if "step_id" not in step and "idempotency_key" not in step:
                 digest = sha256(spelled).digest()[:16]
                 step["idempotency_key"] = f"{REVISED if revised else RELEASED}{digest.hex()}:{self._repeat(digest)}"
@@ -257,13 +262,13 @@ class _Reading:
     def _run_steps(self, line: int | None, run: Run, outer: dict[str, Any]) -> Iterator[Found]:
         """Each key covers the run up to its step, so a transcript that has grown adds only its new end."""
         self._note(run.format)
-        spellings = [_spell(step).encode() for step in run.steps]
+        spellings = list(map(self._spelled, run.steps))
         whole = sha256(b"[%b,[%b]]" % (_spell(run.name).encode(), b",".join(spellings))).digest()[:16]
         repeat = self._repeat(whole)
         session_id = run.name if run.unique else f"{run.name}-{whole.hex()[:16]}" + f"-{repeat}" * (repeat > 1)
         if outer:
             keep(run.steps[0]["metadata"], {"file": outer})
-            spellings[0] = _spell(run.steps[0]).encode()
+            spellings[0] = self._spelled(run.steps[0])
         self._findings.count_unknown(run.unknown_kinds)
         if run.unique:
             self._earlier.count(session_id, run.revised_from)
@@ -281,6 +286,11 @@ class _Reading:
                 "idempotency_key": f"{scheme}{so_far.hexdigest()[:32]}:{repeat}",
             }
             yield self._found(line, step, len(spelled))
+
+    def _spelled(self, step: Draft) -> bytes:
+        """What an id is a digest of. A secret stays out of it, or the id would confirm a guess."""
+        is_redacted = self._options.redact and isinstance(step.get("metadata") or {}, dict)
+        return _spell(step | redact_fields(step, self._options.redact) if is_redacted else step).encode()
 
     def _spans(self, line: int, value: dict[str, Any]) -> list[Problem]:
         spans, rejected = read_spans(value)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+from stepseal.core.redaction import Redact
 from stepseal.producers.dialects.fields import as_list, as_object, label, lookup, set_fields
 from stepseal.producers.dialects.messages import read_message
 from stepseal.producers.dialects.model import Call, Message, Result, Text, Thinking
@@ -34,8 +35,8 @@ class GeminiCli(Reader):
     format = "Gemini CLI"
     grows = True
 
-    def __init__(self, findings: Findings) -> None:
-        super().__init__(findings)
+    def __init__(self, findings: Findings, redact: Redact | None) -> None:
+        super().__init__(findings, redact)
         self._chats: list[_Chat] = []
 
     def knows(self, record: dict[str, Any]) -> bool:
@@ -64,7 +65,7 @@ class GeminiCli(Reader):
         return None
 
     def _keep(self, record: dict[str, Any]) -> None:
-        self._chats[-1].records[label(record.get("id")) or digest(record)] = self.line, record
+        self._chats[-1].records[digest(label(record.get("id")) or self.key(record))] = self.line, record
 
     def finish(self, *, is_whole: bool) -> None:
         for chat in self._chats:

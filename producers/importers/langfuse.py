@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.redaction import Redact
 from stepseal.producers.dialects.bodies import read_reply, read_request
 from stepseal.producers.dialects.fields import as_list, as_object, as_text, embedded_json, label, lookup, set_fields
 from stepseal.producers.dialects.messages import is_message, read_message
@@ -29,8 +30,8 @@ class Langfuse(Reader):
 
     format = "Langfuse"
 
-    def __init__(self, findings: Findings) -> None:
-        super().__init__(findings)
+    def __init__(self, findings: Findings, redact: Redact | None) -> None:
+        super().__init__(findings, redact)
         self._traces: dict[str, dict[str, Any]] = defaultdict(dict)
         self._observations: dict[str, dict[str, tuple[int | None, dict[str, Any]]]] = defaultdict(dict)
         self._size = 0
@@ -57,7 +58,7 @@ class Langfuse(Reader):
             if not (own_trace := label(each.get("traceId")) or trace_id):
                 raise InvalidInput("a Langfuse observation names no trace")
             self._traces.setdefault(own_trace, {})
-            self._observations[own_trace][label(each.get("id")) or digest(each)] = self.line, each
+            self._observations[own_trace][digest(label(each.get("id")) or self.key(each))] = self.line, each
 
     def finish(self, *, is_whole: bool) -> None:
         def began(trace_id: str) -> datetime:
@@ -92,7 +93,7 @@ class _Trace:
     def __init__(
         self, reader: Reader, trace_id: str, trace: dict[str, Any], inside: dict[str, tuple[int | None, dict[str, Any]]]
     ) -> None:
-        self._reader, self._id, self._trace = reader, trace_id, trace
+        self._reader, self._id, self._trace = reader, digest(trace_id), trace
         self._inside = sorted(inside.items(), key=lambda item: (_start(item[1][1]), item[1][1].get("type") == "TOOL"))
         everything = [trace, *(each for _, each in inside.values())]
 

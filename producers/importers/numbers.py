@@ -1,7 +1,8 @@
 """Numbers as spreadsheets spell them."""
 
 import re
-import unicodedata
+
+from stepseal.core.text import normalized
 
 MARKS = (".", ",")
 _MAX_CHARS = 40
@@ -17,7 +18,7 @@ def read_number(text: str, mark: str) -> int | float | None:
     """What the text means if `mark` is the decimal mark, or None if it is then no number."""
     if len(text) > _MAX_CHARS:
         return None
-    text = unicodedata.normalize("NFKC", text).replace("−", "-").strip()
+    text = normalized(text, "NFKC").replace("−", "-").strip()
     if negative := _NEGATIVE.fullmatch(text):
         text = f"-{negative[1] or negative[2]}"
     if not _NUMBERS[mark].fullmatch(text):

@@ -133,10 +133,8 @@ def _take_messages(rest: dict[str, Any]) -> list[Message] | None:
         response = rest["response"] = dict(rest["response"])
         if in_batch := isinstance(response.get("body"), dict):
             response = rest["response"]["body"] = dict(response["body"])
-        is_other = in_batch or _is_other_reply(response)
-        reply = _take_reply(response)
-        if reply and reply[0].usage and isinstance(seconds := rest.get("latency_sec"), int | float):
-            reply[0].usage.extra["latency_ms"] = seconds * 1000
+        is_other = in_batch or _is_other_reply(response) or _has_only_later_items(response)
+        reply = _take_reply(response, rest.get("latency_sec"))
         messages, revised = messages + reply, revised or (is_other and bool(reply))
     if revised:
         messages[0].revised = True
@@ -166,12 +164,22 @@ def _is_other_reply(body: dict[str, Any]) -> bool:
     return is_gemini or ("stopReason" in body and is_message(lookup(body, "output.message")))
 
 
-def _take_reply(response: dict[str, Any]) -> list[Message]:
-    is_other = _is_other_reply(response)
-    reply = [read_message(answer)] if (answer := take_answer(response)) else []
-    for message in reply:
-        message.revised |= is_other
-    return reply
+def _has_only_later_items(response: dict[str, Any]) -> bool:
+    """Version 0.1.0 saw no reply in such a body, and kept it among the run's fields."""
+    items = as_list(response.get("output"))
+    known = ("function_call", "function_call_output", "reasoning", "human", "ai")
+    return bool(items) and not any(lookup(item, "role") or lookup(item, "type") in known for item in items)
+
+
+def _take_reply(response: dict[str, Any], seconds: Any = None) -> list[Message]:
+    is_other = _is_other_reply(response) or _has_only_later_items(response)
+    if not (answer := take_answer(response)):
+        return []
+    if isinstance(seconds, int | float):
+        answer["usage"] = answer["usage"] | {"latency_ms": seconds * 1000}
+    message = read_message(answer)
+    message.revised |= is_other
+    return [message]
 
 
 def _failure(record: dict[str, Any]) -> str | None:

@@ -11,11 +11,14 @@ from hashlib import sha256
 from typing import Any, ClassVar
 
 from stepseal.core.ids import MAX_ID_CHARS
+from stepseal.core.redaction import Redact, redact_value
 from stepseal.producers.dialects.fields import as_text, keep, set_fields
 from stepseal.producers.dialects.model import Message, Usage
 from stepseal.producers.dialects.steps import Draft, conclude, name_tool, steps_of
 from stepseal.producers.importers.earlier import REVISED
 from stepseal.producers.importers.findings import Findings
+
+_MAX_LABEL_CHARS = 1024
 
 Placed = tuple[int | None, Draft]
 """A step, and the line that it came from."""
@@ -30,8 +33,8 @@ class Reader(ABC):
     grows: ClassVar[bool] = False
     """Whether the tool adds to the file while its session lasts."""
 
-    def __init__(self, findings: Findings) -> None:
-        self.findings = findings
+    def __init__(self, findings: Findings, redact: Redact | None) -> None:
+        self.findings, self._redact = findings, redact
         self.ready: list[Placed] = []
         self.line: int | None = None
         self.threads: dict[str, Thread] = {}
@@ -55,6 +58,10 @@ class Reader(ABC):
         for thread in self.threads.values():
             if is_whole:  # Otherwise it can't be told whether the last reply ended its turn, so that reply waits.
                 thread.end_turn()
+
+    def key(self, *values: Any) -> str:
+        """A digest that may be stored. A secret stays out of it, or it would confirm a guess."""
+        return digest(redact_value(list(values), self._redact))
 
     def take_steps(self) -> list[Placed]:
         ready, self.ready = self.ready, []
@@ -82,6 +89,7 @@ class Thread:
 
     def say(self, place: Any, message: Message) -> None:
         self._reader.findings.count_unknown(message.unknown_kinds)
+        place = self._reader.key(place)
         for index, step in enumerate(steps_of(message)):
             self.add([place, index], step)
 
@@ -109,10 +117,10 @@ class Thread:
             name_tool(step, step.get("name") or self._tools.get(step.get("tool_call_id", "")))
         if self._parent and not self._keys:
             keep(metadata, {"parent_session_id": self._parent})
-        self._keys[key := digest(place)] += 1
+        self._keys[key := self._reader.key(place)] += 1
         step |= self._shared | {"idempotency_key": f"{REVISED}{key}:{self._keys[key]}"}
         if provenance := set_fields(self.provenance) | step.get("provenance", {}):
-            step["provenance"] = provenance
+            step["provenance"] = {name: text[:_MAX_LABEL_CHARS] for name, text in provenance.items()}
         if self.time:
             step["created_at"] = self.time
         if kind in ("reasoning", "tool_call", "tool_result", "error"):

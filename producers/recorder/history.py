@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from stepseal.core.recorded import RecordedStep
@@ -73,16 +73,23 @@ class Sent:
 
 def _runs(now: list[bytes], before: list[bytes]) -> list[list[int]]:
     """Not only a shared start: an agent may drop old turns, or rewrite its system prompt."""
-    places = {each: index for index, each in reversed(list(enumerate(before)))}
+    places: dict[bytes, list[int]] = {}
+    for index in reversed(range(len(before))):
+        places.setdefault(before[index], []).append(index)
     runs: list[list[int]] = []
+    used: set[int] = set()  # Each once, so that a whole request is never larger than what was stored.
     following = len(before)
     for at, each in enumerate(now):
-        if following < len(before) and before[following] == each:
+        free = places.get(each, [])
+        while free and free[-1] in used:
+            free.pop()
+        if following < len(before) and before[following] == each and following not in used:
             runs[-1][2] += 1
-        elif each in places:
-            runs.append([at, following := places[each], 1])
+        elif free:
+            runs.append([at, following := free[-1], 1])
         else:
             following = len(before)
+        used.add(following)
         following += 1
     return runs
 
@@ -129,9 +136,12 @@ def _whole(short: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
             continue
         added, used = body[name], 0
         whole: list[Any] = []
+        spans = sorted((start, start + count) for _, start, count in runs)
+        if any(not 0 <= start < end <= after for (start, end), (after, _) in pairwise([*spans, (len(base[name]), 0)])):
+            raise ValueError("the runs overlap")
         for at, start, count in runs:
             if at < len(whole):
-                raise ValueError("the runs overlap")
+                raise ValueError("the runs are out of order")
             whole += added[used : (used := used + at - len(whole))]
             whole += base[name][start : start + count]
         body[name] = whole + added[used:]

@@ -93,4 +93,6 @@ def test_an_inspect_sample_has_its_tokens_score_attachments_and_a_sub_agents_cal
     assert len({step["session_id"] for step in found.steps}) == 2
     assert [step["metrics"]["input_tokens"] for step in found.steps if "metrics" in step] == [100, 100]
     assert found.findings.left_out == {"model event": 2, "tool event": 2}
+    bomb = {"attachments": {"a": "x" * 10_000}, "messages": ["attachment://a"] * 1000}
+    assert "repeated more than" in read([log | {"samples": [bomb]}]).problems[0].reason
     assert "no samples" in read([log]).problems[0].reason

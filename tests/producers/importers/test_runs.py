@@ -177,3 +177,27 @@ def test_a_runs_subject_is_on_every_step_so_that_consent_applies(read):
     messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
     steps = read([{"customer": 7, "purpose": "care", "messages": messages}], sources={"subject_id": "customer"}).steps
     assert [(step["subject_id"], step["purpose"]) for step in steps] == [("7", "care")] * 2
+
+
+def test_an_array_of_langchains_own_dumps_is_one_run(read):
+    said = [("system", {}), ("human", {}), ("ai", {"tool_calls": [{"name": "t"}]}), ("tool", {}), ("ai", {})]
+    found = read(json.dumps([{"type": kind, "content": kind, "additional_kwargs": {}, **more} for kind, more in said]))
+    assert found.types == ["observation", "observation", "reasoning", "tool_call", "tool_result", "conclusion"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"model": "m", "input": [{"role": "user", "content": "Go"}]},
+        {"request": {"input": "Go"}, "response": {"object": "response", "output": []}},
+        {"contents": [{"parts": [{"text": "Go"}]}]},
+    ],
+)
+def test_a_request_body_is_a_run(read, body):
+    assert [(step["content"], step["metadata"]["role"]) for step in read([body]).steps] == [("Go", "user")]
+
+
+def test_a_log_or_an_embedding_request_with_an_input_is_no_run(read):
+    line = {"session_id": "s", "event": "llm", "model": "m", "input": [{"role": "user", "content": "Go"}]}
+    assert read([line]).findings.formats == ["event log"]
+    assert read([{"model": "m", "input": "Go"}]).steps == []

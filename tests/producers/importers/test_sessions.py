@@ -216,3 +216,19 @@ def test_the_documented_hook_keeps_a_growing_transcript_and_never_blocks_the_age
     assert fire("SubagentStop", agent_transcript_path=side).returncode == 0
     with Ledger.open(tmp_path / "l") as ledger:
         assert (story(sealed(ledger)), story(sealed(ledger, "s:a1"))) == (STORY, [("observation", "Look")])
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        CLAUDE,
+        GEMINI,
+        [{"messages": [{"role": "user", "content": "Counting"}]}],
+        [{"session_id": "s", "type": "note", "text": "Counting"}],
+    ],
+)
+def test_no_id_depends_on_what_is_redacted(read, lines):
+    other = json.loads(json.dumps(lines).replace("Counting", "Guessing"))
+    hide = {"redact": lambda text: re.sub("Counting|Guessing", "[redacted]", text)}
+    assert read(lines, **hide).ids == read(other, **hide).ids
+    assert read(lines).ids != read(other).ids
