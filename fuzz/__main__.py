@@ -16,6 +16,7 @@ from pathlib import Path
 
 from fuzz.mutation import swap_value
 
+ROOT = Path(__file__).parents[1]
 HARNESSES = ("formats", "stored", "captured")
 
 
@@ -41,7 +42,9 @@ def fuzz(name, seconds, work, scratch):
         except StepsealError:
             pass
         except Exception as error:  # Kept once for each place, so that one finding does not hide the next.
-            where = traceback.extract_tb(error.__traceback__)[-1]
+            where = [
+                each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename).is_relative_to(ROOT)
+            ][-1]
             kept = work / f"{name}-finding-{type(error).__name__}-{Path(where.filename).stem}-{where.lineno}"
             if not kept.exists():
                 kept.write_bytes(data)

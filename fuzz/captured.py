@@ -4,10 +4,12 @@ import gzip
 import json
 import zlib
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from stepseal.core.errors import InvalidInput
 from stepseal.producers.dialects.steps import steps_of
 from stepseal.producers.importers.formats import Options
 from stepseal.producers.importers.load import import_file
@@ -53,7 +55,8 @@ def _trace(hex_ids):
 
 
 def _otlp(data, content_type, encoding=None):
-    wire.decode_request(data, content_type, encoding, wire.LOGS)
+    with suppress(InvalidInput):
+        wire.decode_request(data, content_type, encoding, wire.LOGS)
     spans, _ = wire.decode_request(data, content_type, encoding)
     for trace_id in {span.trace_id for span in spans}:
         own = [span for span in spans if span.trace_id == trace_id]

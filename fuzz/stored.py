@@ -18,7 +18,7 @@ def targets(folder):
     file, place = folder / "input", folder / "ledger"
     with Ledger.open(place) as ledger:
         ledger.log_steps([STEP] * 2)
-        ledger.rotate_key()
+        ledger.rotate_key("checkpoint")
         ledger.log_step(**STEP)
         key, proofs = ledger.key(), [ledger.evidence("s", withhold=each) for each in ([], [2])]
         sealed = {step.body for step in ledger.replay_session("s").steps}

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from stepseal import Ledger
 from stepseal.core.pairing import answers
+from stepseal.rerun.tape import Tape
 from stepseal.server.viewer.timeline import lay_out
 from tests.sites import step
 
@@ -79,3 +80,6 @@ def test_every_reader_pairs_alike(shared, scripts):
         assert {row["step_number"] for row in flagged if row["session_id"] == id} == set(calls) - set(pairs)
         shown = {row.step.step_number: row.result.step_number if row.result else row.partner for row in lay_out(steps)}
         assert {call: shown[call] for call in calls} == expected
+        # An observation or an error holds no value that the function could return.
+        playable = {call: answer for call, answer in pairs.items() if steps[answer - 1].step_type == "tool_result"}
+        assert {each.call.step_number: each.result.step_number for each in Tape(steps).calls} == playable

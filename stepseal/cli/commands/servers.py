@@ -3,7 +3,7 @@
 import gc
 import signal
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
@@ -30,6 +30,9 @@ def serve(
     sql_memory_mib: Annotated[int, typer.Option(min=384, help="The most memory that a query uses.")] = 1024,
     sql_rows: Annotated[int, typer.Option(min=1, help="The most rows that a query returns.")] = 10_000,
     trace_timeout: Annotated[float, typer.Option(min=0, help="Seconds that spans wait for their root.")] = 120,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Also take OTLP over gRPC on this port; exporters expect 4317.")
+    ] = None,
     ledger: shell.LedgerOption = None,
 ) -> None:
     """Serve the HTTP API and the viewer."""
@@ -63,9 +66,14 @@ def serve(
             config.load()
         except OSError as error:
             raise ConfigurationError(f"can't use the TLS certificate and key: {error}") from None
-        with _listen(host, port) as listener, suppress(KeyboardInterrupt):
+        with _listen(host, port) as listener, ExitStack() as stack, suppress(KeyboardInterrupt):
             shown = f"[{host}]" if ":" in host else host
             shell.say(f"Serving on http{'s' if tls_cert else ''}://{shown}:{listener.getsockname()[1]}", stderr=True)
+            if grpc_port is not None:
+                from stepseal.server.grpc_server import serving_grpc
+
+                bound = stack.enter_context(serving_grpc(app.state, host, grpc_port, tls_cert, tls_key))
+                shell.say(f"Taking OTLP over gRPC on {shown}:{bound}", stderr=True)
             if not tls_cert and not ip_address(listener.getsockname()[0]).is_loopback:
                 shell.say("Tokens will travel unencrypted: use --tls-cert or a TLS proxy.", "yellow", stderr=True)
             if not Ledger(service).api_keys() and not service.gate.issuer:
