@@ -79,9 +79,22 @@ def current_keys(records, root_key, ledger):
     return keys
 
 
+def erased_ranges(evidence, root_key, ledger, size, root):
+    """The entries that the file's erasure records name. Each is signed by the admin key of its time."""
+    for item in evidence.get("erasures", ()):
+        header, _ = open_entry(item, ledger, size, root)
+        earlier = [each for each in evidence["keys"] if json.loads(each["header"])["index"] < header["index"]]
+        admin = current_keys(earlier, root_key, ledger)["admin"]
+        kind, claims = open_statement(json.loads(item["body"])["note"], admin, ledger)
+        require(
+            (header["kind"], kind) == ("control", "erasure_copy" if header["partition"] else "erasure"), "no erasure"
+        )
+        yield from claims["data"]["partitions"][str(header["partition"])]["ranges"]
+
+
 def verify(evidence, root_key):
-    """Returns the number of steps, and whether the session is attested to have no more."""
-    require(evidence["stepseal_evidence"] == 1 and evidence["entries"], "the file holds no steps")
+    """Returns the number of steps, how many were erased, and whether the session is attested to have no more."""
+    require(evidence["stepseal_evidence"] in (1, 2) and evidence["entries"], "the file holds no steps")
     ledger, session_id = sha256(public_key(root_key)).hexdigest()[:32], evidence["session_id"]
     keys = current_keys(evidence["keys"], root_key, ledger)
     origin, size, root, *_ = open_note(evidence["checkpoint"], keys["checkpoint"])
@@ -89,27 +102,29 @@ def verify(evidence, root_key):
         header, _ = open_entry(item, ledger, int(size), root)
         require(origin == f"stepseal/{ledger}/{header['partition']}", "the checkpoint is of another tree")
 
-    head = None
+    ranges = list(erased_ranges(evidence, root_key, ledger, int(size), root))
+    head, erased = None, 0
     for number, item in enumerate(evidence["entries"], 1):
         header, entry_hash = open_entry(item, ledger, int(size), root)
         link = (header["kind"], header["session_id"], header["step_number"], header.get("prev_hash"))
         require(link == ("step", session_id, number, head), f"the chain breaks at step {number}")
-        head = entry_hash
+        head, erased = entry_hash, erased + any(start <= header["index"] < end for start, end in ranges)
 
     if evidence["statement"] is None:
-        return number, False
+        return number, erased, False
     expected = {"session_id": session_id, "length": number, "head": head}
     expected |= {"origin": origin, "size": int(size), "root": root}
     stated = open_statement(evidence["statement"], keys["attestation"], ledger)
     require(stated == ("session", expected), "the session is not the one attested: steps are missing")
-    return number, True
+    return number, erased, True
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
     try:
-        steps, complete = verify(json.loads(Path(sys.argv[1]).read_bytes()), sys.argv[2])
+        steps, erased, complete = verify(json.loads(Path(sys.argv[1]).read_bytes()), sys.argv[2])
     except (OSError, ValueError, LookupError, TypeError, AttributeError, InvalidSignature) as error:
         sys.exit(f"FAILED: {error!r}")
-    print(f"{steps} steps intact; {'complete' if complete else 'completeness unproven'}")
+    gone = f", {erased} erased" if erased else ""
+    print(f"{steps} steps intact{gone}; {'complete' if complete else 'completeness unproven'}")

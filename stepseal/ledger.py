@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
 
 from stepseal.core.arguments import Details, Filters, Folder, Options, Parameters, Policy, Progress, StepFields, Target
@@ -11,9 +11,11 @@ from stepseal.core.entry import Outcome
 from stepseal.core.results.administration import Access, ApiKeyRow, Approval, Decision, GrantRow, State, Status
 from stepseal.core.results.experiments import Backtest, SessionDiff, WhatIf
 from stepseal.core.results.proofs import Evidence, Report
+from stepseal.core.results.retention import Erased, ErasureRow, HoldRow, Period
 from stepseal.core.results.steps import Analysis, Finding, Hit, SessionRow
 from stepseal.core.signatures import documented
 from stepseal.core.step import Step
+from stepseal.installation import require_full
 from stepseal.producers.publishers.outgoing import prepare, prepare_all
 from stepseal.producers.publishers.receipt import Receipt
 from stepseal.producers.recorder.recorder import Recorder
@@ -40,8 +42,8 @@ class Ledger:
     """A ledger in a folder, on Kafka or behind a server. `Ledger.open` gives one.
 
     It is safe to share between threads, and to use after a fork. Wherever a method takes `progress`, that is called
-    with each count done. `limit` and `offset` page a listing. The filters `agent`, `session`, `step_type`, `stage` and
-    `outcome` take one value or a list; `since` and `until` take 7d, 24h, a date or a time.
+    with each count done. `limit` and `offset` page a listing. The filters `agent`, `session`, `step_type`, `stage`,
+    `outcome` and `subject` take one value or a list; `since` and `until` take 7d, 24h, a date or a time.
     """
 
     def __init__(self, service: Service, recorder: Recorder | None = None) -> None:
@@ -130,6 +132,7 @@ class Ledger:
 
         Bad lines are left out and listed in the report's `problems`. docs/importing.md explains the options.
         """
+        require_full("importing a file")
         from stepseal.producers.importers import formats, load
 
         options = formats.Options.read(agent_id, map, timezone, date_order, encoding)
@@ -275,6 +278,7 @@ class Ledger:
     @property
     def tables(self) -> "Tables":
         """Reference tables: `load`, `list` and `read`."""
+        require_full("a reference table")
         from stepseal.service.tables import Tables
 
         return Tables(self._service)
@@ -282,6 +286,7 @@ class Ledger:
     @property
     def branches(self) -> "Branches[Ledger]":
         """Scratch copies of the ledger: `create`, `list`, `write`, `query`, `use`, `diff` and `discard`."""
+        require_full("a branch")
         from stepseal.service.branches import Branches
 
         return Branches(self._service, Ledger)
@@ -344,7 +349,7 @@ class Ledger:
     def grant(
         self,
         *,
-        subject_id: str,
+        subject_id: str | None = None,
         grantee: str,
         operations: str | Iterable[str],
         purpose: str,
@@ -352,11 +357,16 @@ class Ledger:
         starts_at: datetime | str | None = None,
         expires_at: datetime | str | None = None,
         grant_id: str | None = None,
+        all_subjects: bool = False,
     ) -> GrantRow:
-        """Record a subject's consent to "ingest", "query" or "replay". By default it holds from now until revoked."""
+        """Record a subject's consent to "ingest", "query" or "replay". By default it holds from now until revoked.
+
+        With `all_subjects` in place of a `subject_id` it covers everyone, as a regulator may need.
+        """
         use = {"operations": operations, "purpose": purpose, "max_classification": max_classification}
+        whose = {"subject_id": subject_id, "all_subjects": all_subjects}
         period = {"starts_at": starts_at, "expires_at": expires_at}
-        return self._run(Ledger.grant, subject_id=subject_id, grantee=grantee, grant_id=grant_id, **use, **period)
+        return self._run(Ledger.grant, grantee=grantee, grant_id=grant_id, **whose, **use, **period)
 
     def revoke_grant(self, grant_id: str) -> GrantRow:
         """The grant stops counting at once. Steps written under it stay."""
@@ -377,6 +387,55 @@ class Ledger:
     def access_log(self, *, subject_id: str | None = None, limit: int | None = None, offset: int = 0) -> list[Access]:
         """Reads of subjects' data, and refusals, newest first."""
         return self._run(Ledger.access_log, subject_id=subject_id, limit=limit, offset=offset)
+
+    # Forget
+
+    def erase(
+        self,
+        audit_ids: str | Iterable[str] | None = None,
+        *,
+        subject_id: str | None = None,
+        session_id: str | None = None,
+        reason: str,
+        dry_run: bool = False,
+    ) -> Erased:
+        """Remove the content of steps, a session or a subject, for good. Every proof still holds. Needs the admin key.
+
+        `reason` is kept for good, so leave personal data out of it. `dry_run` only says what would go, and what would
+        stay. Raises Held if a hold keeps any of it. docs/forgetting.md says what can't be removed.
+        """
+        named = {"audit_ids": audit_ids, "subject_id": subject_id, "session_id": session_id}
+        return self._run(Ledger.erase, reason=reason, dry_run=dry_run, **named)
+
+    def erasures(self) -> list[ErasureRow]:
+        """Who erased how much and why, oldest first. It first finishes whatever is pending and can be done now."""
+        return self._run(Ledger.erasures)
+
+    def hold(
+        self, *, subject_id: str | None = None, session_id: str | None = None, agent_id: str | None = None, reason: str
+    ) -> HoldRow:
+        """Keep whatever any of these ids names from erasure and retention, later steps too."""
+        return self._run(Ledger.hold, subject_id=subject_id, session_id=session_id, agent_id=agent_id, reason=reason)
+
+    def release_hold(self, hold_id: str) -> HoldRow:
+        """End a hold. Nothing is erased until someone asks again, or retention is applied."""
+        return self._run(Ledger.release_hold, hold_id=hold_id)
+
+    def holds(self) -> list[HoldRow]:
+        """Every hold, released ones too."""
+        return self._run(Ledger.holds)
+
+    def set_retention(self, keep: str | timedelta | None, *, agent_id: str | None = None) -> list[Period]:
+        """Say how long steps are kept, such as "395d", for the ledger or for one agent. None removes the period."""
+        return self._run(Ledger.set_retention, keep=keep, agent_id=agent_id)
+
+    def retention(self) -> list[Period]:
+        """The periods that are set."""
+        return self._run(Ledger.retention)
+
+    def apply_retention(self, *, dry_run: bool = False) -> Erased:
+        """Erase what the log received longer ago than its period, unless a hold keeps it."""
+        return self._run(Ledger.apply_retention, dry_run=dry_run)
 
     # Approve
 
@@ -408,6 +467,13 @@ class Ledger:
     def status(self) -> Status:
         """Lag, rates, rejections and checkpoint age for each partition. Waits for no worker."""
         return self._run(Ledger.status)
+
+    def upgrade(self) -> bool:
+        """Move a ledger that version 0.1 made to format 2, which can erase. Returns False if it was current.
+
+        Needs the root key. Version 0.1 can't read or seal the ledger afterwards.
+        """
+        return self._run(Ledger.upgrade)
 
     def rebuild(
         self, *, into: Folder | None = None, as_of: datetime | str | None = None, progress: Progress = None

@@ -4,7 +4,7 @@ import os
 import secrets
 from pathlib import Path
 
-from stepseal.core.control import ROLES, Control, Keyring, Role, ledger_id
+from stepseal.core.control import FORMAT, ROLES, Control, Keyring, Role, ledger_id
 from stepseal.core.entry import Entry, Header, body_hash, encode_header
 from stepseal.core.errors import ConfigurationError
 from stepseal.core.merkle import Frontier
@@ -51,7 +51,8 @@ class KeyFolder:
         data = {
             "root": str(root.verifier),
             "partitions": partitions,
-            "steps_topic_id": steps_topic_id,
+            "format": FORMAT,
+            "input_id": steps_topic_id,
             "keys": {role: str(self.create(ledger, role).verifier) for role in ROLES},
         }
         if limit_bytes < MAX_STEP_BYTES:

@@ -1,6 +1,6 @@
 """The sequencer: numbers and chains steps. A pure function of its input, with no clock or randomness."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, NamedTuple, Protocol
@@ -9,13 +9,18 @@ import msgspec
 
 from stepseal.core.control import ROOT_TYPES, Keyring
 from stepseal.core.entry import Entry, Header, Outcome, encode_header
+from stepseal.core.erasure import Erasure, Order, read_order
 from stepseal.core.errors import IntegrityError, InvalidInput
 from stepseal.core.ids import CONTROL_SESSION, MAX_ID_CHARS, keyed_step_id, positional_step_id
+from stepseal.core.ranges import Ranges
 from stepseal.core.step import check_step, parse_object
 from stepseal.stream.tip import Followed, Tip
 
 # A seen step's key is the index of its session's first entry (0 for control), then a digest of its id.
 ID_BITS = 63  # The most that an SQLite integer holds.
+# What is remembered of it is its entry's index, then a fingerprint of its content. Two fingerprints are special.
+ERASED, UNREADABLE = 0, 1
+ID_MASK = 2**ID_BITS - 1
 OVERSIZE_KEPT_BYTES = 64 * 2**10
 
 _CONTROL_KEY = CONTROL_SESSION.encode()
@@ -73,6 +78,7 @@ class Changes:
     heads: dict[str, Head] = field(default_factory=dict)
     seen: dict[int, int] = field(default_factory=dict)
     steps: int = 0
+    erased: list[Ranges] = field(default_factory=list)  # Their fingerprints must go.
 
 
 class Sealed(NamedTuple):
@@ -116,12 +122,12 @@ def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
             body = body[:OVERSIZE_KEPT_BYTES]
         digest = sha256(body).hexdigest()
         header = Header(1, keyring.ledger, partition, index, "step", record.offset, max(record.timestamp, 0), digest)
-        head = None
+        head = order = None
         try:
             if isinstance(candidate, InvalidInput):
                 raise candidate
             if candidate is None:
-                candidate = _examine_control(body, keyring, partition, index)
+                candidate, order = _examine_control(body, keyring, partition, index)
                 first = 0
                 known |= memory.fingerprints([candidate.id_digest])
             elif head := heads.get(candidate.session_id):
@@ -133,7 +139,7 @@ def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
             key = first << ID_BITS | candidate.id_digest
             header.session_id, header.step_id = candidate.session_id, candidate.step_id
             earlier = known.get(key)
-            if earlier == candidate.fingerprint:
+            if earlier is not None and _is_repeat(earlier, candidate.fingerprint, changes.erased if first else ()):
                 outcomes.append(("duplicate", None))
                 continue
             if earlier is not None:
@@ -141,6 +147,8 @@ def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
             elif first == 0:
                 keyring = keyring.after(body, index)
                 header.kind = "control"
+                if order and partition in order.partitions:
+                    changes.erased.append(Ranges(order.partitions[partition].ranges))
             else:
                 header.step_number, header.prev_hash = (head.length + 1, head.hash) if head else (1, None)
         except (InvalidInput, IntegrityError) as error:
@@ -157,7 +165,7 @@ def seal(tip: Tip, records: Sequence[Input], memory: Memory) -> Sealed:
             continue
         assert type(candidate) is _Candidate
         outcomes.append(("sealed", None))
-        known[key] = changes.seen[key] = candidate.fingerprint
+        known[key] = changes.seen[key] = header.index << ID_BITS | candidate.fingerprint
         if header.step_number:
             head = Head(first, header.step_number, leaf.hex())
             heads[candidate.session_id] = changes.heads[candidate.session_id] = head
@@ -182,12 +190,19 @@ def recall(followed: Followed, entries: Sequence[Entry], memory: Memory) -> Chan
             first = head.first if head else header.index
             changes.heads[header.session_id] = Head(first, header.step_number or 0, leaf.hex())
             changes.steps += 1
+        elif erasure := Erasure.read(header, entry, followed.tip.keyring):
+            changes.erased.append(erasure.ranges)
         try:
             fingerprint = _fingerprint(parse_object(entry.body))
         except InvalidInput:  # An altered body must not stop the partition; a repeat becomes a conflict.
-            fingerprint = 0
-        changes.seen[first << ID_BITS | _digest(header.step_id.encode())] = fingerprint
+            fingerprint = UNREADABLE
+        changes.seen[first << ID_BITS | _digest(header.step_id.encode())] = header.index << ID_BITS | fingerprint
     return changes
+
+
+def _is_repeat(earlier: int, fingerprint: int, just_erased: Iterable[Ranges]) -> bool:
+    """An erased step's id is a repeat whatever comes with it: comparing would confirm a guess at the content."""
+    return earlier & ID_MASK in (fingerprint, ERASED) or any(earlier >> ID_BITS in each for each in just_erased)
 
 
 def _examine(record: Input, tip: Tip) -> _Candidate | InvalidInput | None:
@@ -221,13 +236,14 @@ def _examine(record: Input, tip: Tip) -> _Candidate | InvalidInput | None:
     return _Candidate(session_id, step_id, _digest(step_id.encode()), _fingerprint(fields))
 
 
-def _examine_control(body: bytes, keyring: Keyring, partition: int, index: int) -> _Candidate:
+def _examine_control(body: bytes, keyring: Keyring, partition: int, index: int) -> tuple[_Candidate, Order | None]:
     # The signature comes first, or anyone could take a sequence number by publishing it.
     control = keyring.open_control(body, index)
-    if partition and control.type not in ROOT_TYPES:
+    order = read_order(control, keyring, partition, index)
+    if partition and control.type not in ROOT_TYPES and not order:
         raise InvalidInput("wrong partition: an admin record belongs in partition 0")
     step_id = control.step_id
-    return _Candidate(CONTROL_SESSION, step_id, _digest(step_id.encode()), _fingerprint(parse_object(body)))
+    return _Candidate(CONTROL_SESSION, step_id, _digest(step_id.encode()), _fingerprint(parse_object(body))), order
 
 
 def _check_placement(session_id: str, tip: Tip) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from stepseal.core.checkpoint import Checkpoint, origin
 from stepseal.core.control import Keyring, changes_keyring
 from stepseal.core.entry import Entry, Header, check_body, parse_header
+from stepseal.core.erasure import NO_ERASURES, Erasures
 from stepseal.core.errors import IntegrityError
 from stepseal.core.merkle import Frontier, leaf_hash
 
@@ -65,9 +66,9 @@ def follow(tip: Tip, entries: list[Entry]) -> Followed:
     return Followed(replace(tip, keyring=keyring, frontier=frontier, next_offset=next_offset), headers, leaves, nodes)
 
 
-def require_bodies(headers: Iterable[Header], entries: Iterable[Entry]) -> None:
+def require_bodies(headers: Iterable[Header], entries: Iterable[Entry], erasures: Erasures = NO_ERASURES) -> None:
     for header, entry in zip(headers, entries, strict=True):
-        if altered := check_body(header, entry.body):
+        if altered := check_body(header, entry.body, erasures.covering(header)):
             raise IntegrityError(f"entry {header.index} of partition {header.partition}, {altered}")
 
 

@@ -5,6 +5,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import islice
@@ -24,6 +25,7 @@ from stepseal.projections.sql.query import fetch, select
 from stepseal.projections.sql.statements import statement
 from stepseal.projections.store.manifest import Snapshot
 from stepseal.projections.store.marks import Mark
+from stepseal.stream.removal import scrub, scrubbed
 
 _MESSAGE_ALERTS = 100
 _MAX_RULE_ROWS = 10_000
@@ -69,7 +71,7 @@ class Alerts:
         result = db.execute(statement("settled_findings", where), values | {"before": now.began - settle_s})
         with self._store:
             rows = (row for batch in iter(lambda: fetch(result, 1000), []) for row in batch)
-            new = (row for row in rows if self._is_new("", f"{row['audit_id']} {row['flag']}"))
+            new = (row for row in rows if self._is_new("", _key(row)))
             self._owe(snapshots, ({"kind": "finding", **row} for row in new))
             self._store.execute("REPLACE INTO last_round VALUES (1, ?)", [dumps(now)])
 
@@ -107,6 +109,25 @@ class Alerts:
             self._store.execute(
                 "INSERT INTO outbox VALUES (?, ?, ?)", (f"msg_{secrets.token_hex(12)}", body, len(batch))
             )
+
+
+def forget_alerts(path: Path, erasures: int, again: bool = False) -> None:
+    """Drop what may quote an erased step: unsent messages, and rules' rows. What still holds is found and sent anew."""
+    with closing(sqlite3.connect(path, timeout=60)) as store:
+        store.executescript(statement("alerts"))
+        if scrubbed(store) >= erasures and not again:
+            return
+        with store:
+            for (body,) in store.execute("SELECT body FROM outbox").fetchall():
+                findings = (each for each in msgspec.json.decode(body)["data"]["alerts"] if each["kind"] == "finding")
+                store.executemany("DELETE FROM seen WHERE key = ?", [(_key(each),) for each in findings])
+            for table in ("outbox", "last_round", "seen WHERE rule <> ''"):
+                store.execute(f"DELETE FROM {table}")
+        scrub(store, erasures)
+
+
+def _key(finding: dict[str, Any]) -> str:
+    return f"{finding['audit_id']} {finding['flag']}"
 
 
 def _identity(row: dict[str, Any]) -> str:

@@ -25,9 +25,11 @@ from stepseal.projections.search.hits import KEY, results
 from stepseal.projections.search.ranking import Hit
 from stepseal.projections.sql.filters import Filters
 from stepseal.projections.sql.statements import statement
-from stepseal.projections.store.manifest import Snapshot
+from stepseal.projections.store import catalog
+from stepseal.projections.store.manifest import Snapshot, erasure_count
 from stepseal.projections.store.marks import Mark, steps_in
 from stepseal.settings import read_setting
+from stepseal.stream.removal import scrub, scrubbed
 
 if TYPE_CHECKING:
     import threading
@@ -89,6 +91,9 @@ class Vectors:
                         return
                     vectors = embedding.embed(self._settings.model, list(texts.values()))
                     with store:
+                        store.execute("BEGIN IMMEDIATE")
+                        if _forgotten(store) > erasure_count(snapshots):  # These texts were read before an erasure.
+                            return
                         rows = zip(texts, (vector.tobytes() for vector in vectors), strict=True)
                         store.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", rows)
                     if progress:
@@ -173,6 +178,31 @@ class Vectors:
             raise ConfigurationError(f"can't use {self._path}: {error}") from None
         except sqlite3.DatabaseError as error:
             raise ProjectionAltered(f"{self._path} can't be read ({error})") from None
+
+
+def forget_vectors(projection: Path, snapshots: Sequence[Snapshot]) -> None:
+    """Drop the vector and the digest of every text that no step has any more, whichever model made it."""
+    for path in projection.glob("vectors-*.sqlite"):
+        with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as store:
+            store.executescript(statement("vectors"))
+            if scrubbed(store) >= erasure_count(snapshots):
+                continue
+            store.execute("BEGIN IMMEDIATE")  # First, so that no vector comes between the look and the delete.
+            current = [Snapshot.load(each.folder, each.partition, each.genesis) or each for each in snapshots]
+            digests = pa.table(
+                {"digest": pa.array([row[0] for row in store.execute("SELECT digest FROM vectors")], pa.string())}
+            )
+            with closing(catalog.connect(projection, current, sql="steps")) as db:
+                db.register("digests", digests)
+                gone = db.execute("FROM digests ANTI JOIN steps ON digest = sha256(content)").fetchall()
+            store.executemany("DELETE FROM vectors WHERE digest = ?", gone)
+            store.execute(f"PRAGMA application_id = {erasure_count(snapshots)}")
+            store.execute("COMMIT")
+            scrub(store, erasure_count(snapshots))
+
+
+def _forgotten(store: sqlite3.Connection) -> int:
+    return int(store.execute("PRAGMA application_id").fetchone()[0])
 
 
 class _Metadata(msgspec.Struct):

@@ -33,6 +33,7 @@ class Piece(msgspec.Struct, frozen=True):
 
     mark: Mark
     files: list[FileName]
+    erasures: int = 0  # How many of the partition's it was made after.
 
 
 class WordIndex:
@@ -48,7 +49,7 @@ class WordIndex:
         """Cover at least the snapshot, unless stopped."""
         snapshot = self._snapshot
         pieces = self._load(snapshot)
-        if _end(pieces) == snapshot.manifest.rows and not anew:
+        if _end(pieces) == snapshot.manifest.rows and not anew and not _stale(pieces, snapshot):
             return pieces
         try:
             self.folder.mkdir(exist_ok=True)
@@ -60,11 +61,30 @@ class WordIndex:
                 "Free some space, or point STEPSEAL_PROJECTION at another folder"
             ) from error
 
+    def forget(self) -> None:
+        """Delete every file that may list a word of an erased step. The next update makes those pieces again."""
+        if not self.folder.exists():
+            return
+        with lock(self.folder / "words.lock"):  # An update that began before the erasure ends first.
+            snapshot = self._newest()
+            pieces = self._load(snapshot)
+            stale = _stale(pieces, snapshot)
+            live = {name for at, piece in enumerate(pieces) if at not in stale for name in piece.files}
+            for path in self.folder.glob("*-*-*.*"):
+                start, end, _ = path.name.split("-", 2)
+                if path.with_suffix(".parquet").name not in live and snapshot.erasures.ranges.within(
+                    int(start), int(end)
+                ):
+                    path.unlink()
+
     def _extend(self, progress: Callable[[int], None] | None, stop: threading.Event | None, anew: bool) -> list[Piece]:
-        snapshot = self._snapshot
-        # Someone with a newer snapshot may have been here, and their work must not look foreign.
-        snapshot = Snapshot.load(snapshot.folder, snapshot.partition, snapshot.genesis) or snapshot
+        snapshot = self._newest()
         pieces, rows = [] if anew else self._load(snapshot), snapshot.manifest.rows
+        for at in _stale(pieces, snapshot):
+            if (piece := self._write(snapshot, _end(pieces[:at]), pieces[at].mark.size, 0, progress, stop)) is None:
+                return pieces[:at]
+            pieces[at] = piece
+            self._publish(pieces)
         while (start := _end(pieces)) < rows:
             # A segment is in order of session, so it can only be read whole.
             end = next((each.end for each in snapshot.manifest.segments if each.end - start >= _FILE_STEPS), rows)
@@ -79,11 +99,16 @@ class WordIndex:
             self._publish(pieces)
         return pieces
 
+    def _newest(self) -> Snapshot:
+        """Someone with a newer snapshot may have been here, and their work must not look foreign."""
+        return Snapshot.load(self._snapshot.folder, self._snapshot.partition, self._snapshot.genesis) or self._snapshot
+
     def _load(self, snapshot: Snapshot) -> list[Piece]:
         """The pieces that are still true of this snapshot."""
         pieces = self._listed()
+        stale = _stale(pieces, snapshot)
         for number, piece in enumerate(pieces):
-            if not all((self.folder / name).exists() for name in piece.files):
+            if number not in stale and not all((self.folder / name).exists() for name in piece.files):
                 del pieces[number:]
                 break
         while pieces and not pieces[-1].mark.holds(snapshot):
@@ -119,7 +144,7 @@ class WordIndex:
                 if progress:
                     first_new = (snapshot.partition << PARTITION_SHIFT) + fresh
                     progress(pc.sum(pc.greater_equal(texts["key"], first_new)).as_py())
-        return Piece(Mark.at(snapshot, end), files)
+        return Piece(Mark.at(snapshot, end), files, snapshot.manifest.erasure_count)
 
     def _publish(self, pieces: list[Piece]) -> None:
         live = {name for piece in pieces for name in piece.files}
@@ -136,6 +161,19 @@ class WordIndex:
 
     def paths(self, pieces: Iterable[Piece]) -> list[Path]:
         return [self.folder / name for piece in pieces for name in piece.files]
+
+
+def _stale(pieces: list[Piece], snapshot: Snapshot) -> list[int]:
+    """The places of the pieces in which a step has been erased since."""
+    return [
+        at
+        for at, piece in enumerate(pieces)
+        if piece.erasures < snapshot.manifest.erasure_count
+        and any(
+            each.ranges.within(_end(pieces[:at]), piece.mark.size)
+            for each in snapshot.erasures.records[piece.erasures :]
+        )
+    ]
 
 
 def _end(pieces: list[Piece]) -> int:

@@ -10,10 +10,15 @@ from duckdb import DuckDBPyConnection
 from stepseal.core.errors import InvalidInput
 from stepseal.core.times import typed_time
 from stepseal.core.values import jsonable
+from stepseal.projections.sql.statements import statement
 
 _COLUMNS = {"agent": "agent_id", "session": "session_id", "step_type": "step_type", "stage": "lower(stage)"}
-_NAMES = (*_COLUMNS, "outcome", "since", "until")
+_NAMES = (*_COLUMNS, "outcome", "subject", "since", "until")
 _ANY_CASE = ("step_type", "stage", "outcome")
+_OF_A_SUBJECT = (
+    "INSERT INTO with_subject SELECT session_id, step_number FROM steps "
+    "WHERE subject_id = $subject OR (subject_id IS NULL AND session_id IN ({}))"
+)
 _MAX_COUNT = 2**53
 
 
@@ -53,6 +58,11 @@ class Filters:
                     [wanted],
                 )
                 conditions.append("session_id IN (FROM with_outcome)")
+            elif name == "subject":
+                db.execute("CREATE OR REPLACE TEMP TABLE with_subject (session_id VARCHAR, step_number BIGINT)")
+                for each in wanted:
+                    db.execute(_OF_A_SUBJECT.format(statement("subject_sessions")), {"subject": each})
+                conditions.append("(session_id, step_number) IN (FROM with_subject)")
             else:
                 bound = {f"{name}_{number}": each for number, each in enumerate(wanted)}
                 conditions.append(f"{_COLUMNS[name]} IN ({', '.join(f'${each}' for each in bound) or 'NULL'})")

@@ -1,3 +1,10 @@
+-- A step that was published always names its agent, so nobody can make one pass for erased.
+CREATE MACRO is_erased(agent_id, step_type) AS agent_id IS NULL AND step_type IS NOT DISTINCT FROM 'erased';
+
+CREATE MACRO outcome_of(metadata, content, content_is_json) AS coalesce(
+    metadata ->> '$.outcome', CASE WHEN content_is_json THEN content ->> '$.outcome' END, content
+);
+
 CREATE VIEW steps AS
 SELECT
     session_id, step_number, agent_id, step_type, content, content_is_json, metadata, created_at,
@@ -6,7 +13,10 @@ SELECT
     reasoning ->> '$.confidence' AS confidence,
     metrics, subject_id, purpose, classification, facts, provenance, idempotency_key, step_id,
     step_id || '.' || translate(to_base64(encode(session_id)), '+/=', '-_') AS audit_id,
-    hash, prev_hash, received_at, attested_by, intact, partition, entry_index
+    hash, prev_hash, received_at, attested_by, intact, partition, entry_index,
+    is_erased(agent_id, step_type) AS erased,
+    CASE WHEN is_erased(agent_id, step_type) THEN (metadata ->> '$.erased_at')::TIMESTAMPTZ END AS erased_at,
+    CASE WHEN is_erased(agent_id, step_type) THEN metadata ->> '$.erased_by' END AS erased_by
 FROM entries
 WHERE kind = 'step' AND NOT starts_with(session_id, 'stepseal:access:');  -- Those are in access_log.
 
@@ -22,12 +32,11 @@ SELECT
     (epoch_us(max(created_at)) - epoch_us(min(created_at))) / 1e6 AS duration_s,
     count(*) FILTER (step_type = 'session_end') > 0 AS ended,
     arg_max_null(
-        CASE WHEN step_type = 'session_end' THEN coalesce(
-            metadata ->> '$.outcome', CASE WHEN content_is_json THEN content ->> '$.outcome' END, content
-        ) END,
+        CASE WHEN step_type = 'session_end' THEN outcome_of(metadata, content, content_is_json) END,
         CASE WHEN step_type = 'session_end' THEN step_number END
     ) AS outcome,
-    arg_max(hash, step_number) AS head_hash
+    arg_max(hash, step_number) AS head_hash,
+    count(*) FILTER (erased) AS erased_count
 FROM steps
 GROUP BY session_id;
 
@@ -83,6 +92,6 @@ WHERE c.step_type = 'tool_call';
 CREATE VIEW rejected AS
 SELECT
     kind, reason, nullif(session_id, '') AS session_id, step_id, received_at, body,
-    partition, source_offset, entry_index, hash
+    partition, source_offset, entry_index, hash, is_erased(agent_id, step_type) AS erased
 FROM entries
 WHERE kind IN ('rejected', 'conflict');

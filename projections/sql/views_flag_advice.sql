@@ -34,6 +34,9 @@ FROM (VALUES
     ('UNATTRIBUTED_APPROVAL',
         'The decision only claims a name: anyone who can publish could have written it.',
         'Have approvers decide through the server, under their own credentials.'),
+    ('OUTCOME_REWRITTEN',
+        'The session was ended again, with another outcome. Any writer can add a step to any session.',
+        'Check who wrote each session_end. Listings show the last one.'),
     ('CHAIN_BROKEN',
         'The log or its projection was altered or damaged.',
         'Run `stepseal verify` with a kept checkpoint. Trust nothing in the session from this step on.')

@@ -20,7 +20,7 @@ WITH checked AS NOT MATERIALIZED (
     FROM query('SELECT session_id, step_number FROM steps WHERE ' || coalesce(getvariable('borderline'), 'false'))
 ), outline AS MATERIALIZED (
     SELECT
-        session_id, step_number, agent_id, step_type, stage, created_at, attested_by, intact,
+        session_id, step_number, agent_id, step_type, stage, created_at, attested_by, intact, erased,
         hash(hash) AS own_link, if(prev_hash IS NULL, NULL, hash(prev_hash)) AS back_link,
         step_type = 'tool_call' AS is_call,
         CASE WHEN step_type = 'observation' THEN metadata ->> '$.role' END AS role,
@@ -243,6 +243,16 @@ found (session_id, step_number, flag, detail) AS (
         coalesce('written by ' || attested_by || ', not as an approver', 'nothing attests to who decided')
     FROM walked WHERE step_type = 'human_decision' AND NOT coalesce(starts_with(attested_by, 'approver:'), false)
     UNION ALL
+    SELECT session_id, step_number, 'OUTCOME_REWRITTEN', concat(
+        '"', "left"(earlier, 80), '" became "', "left"(outcome, 80), '", ', coalesce('written by ' || attested_by, 'unattested')
+    )
+    FROM (
+        SELECT session_id, step_number, attested_by, outcome_of(metadata, content, content_is_json) AS outcome,
+            lag(outcome) OVER (PARTITION BY session_id ORDER BY step_number) AS earlier
+        FROM checked WHERE step_type = 'session_end'
+    )
+    WHERE earlier IS NOT NULL AND earlier IS DISTINCT FROM outcome
+    UNION ALL
     SELECT session_id, min(step_number), 'CHAIN_BROKEN',
         arg_min(if(intact, 'it does not follow the step before it', 'its content was altered'), step_number)
     FROM walked WHERE NOT intact OR previous_number <> step_number - 1 OR NOT linked
@@ -250,4 +260,7 @@ found (session_id, step_number, flag, detail) AS (
 )
 SELECT session_id, step_number, flag, detail, cause, remedy, agent_id, step_type, stage, created_at
 FROM found JOIN query(flag_advice_sql()) USING (flag) JOIN outline USING (session_id, step_number)
+-- These rules find that something is lacking or repeated, which an erased step would only seem to be.
+WHERE flag NOT IN ('LOOP_DETECTED', 'TOOL_WITHOUT_OBSERVATION', 'MISSING_OBSERVATION', 'NO_REASONING_BEFORE_CONCLUSION',
+    'MISSING_ESCALATION', 'ABNORMAL_DURATION') OR session_id NOT IN (SELECT session_id FROM outline WHERE erased)
 $$;

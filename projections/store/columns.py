@@ -8,10 +8,13 @@ import msgspec
 import pyarrow as pa
 from msgspec import Raw
 
-from stepseal.core.attestation import attested_writer
+from stepseal.core.attestation import Attested, attested
 from stepseal.core.control import Keyring
 from stepseal.core.entry import Entry, Header, body_state
-from stepseal.core.values import parse_time, to_micros
+from stepseal.core.erasure import NO_ERASURES, Erasures, blanked
+from stepseal.core.ids import CONTROL_SESSION
+from stepseal.core.recorded import erased_fields
+from stepseal.core.values import dumps, parse_time, to_micros
 
 _ABSENT: Any = None
 
@@ -82,20 +85,31 @@ SCHEMA = pa.schema(
     }
 )
 
-_NO_BODY = _Body()
+_NO_BODY, _UNATTESTED = _Body(), Attested()
 _decode_body = msgspec.json.Decoder(_Body).decode
 _decode_text_body = msgspec.json.Decoder(_TextBody).decode
 
 
-def to_rows(headers: Sequence[Header], leaves: Sequence[bytes], entries: Sequence[Entry], keyring: Keyring) -> pa.Table:
+def to_rows(
+    headers: Sequence[Header],
+    leaves: Sequence[bytes],
+    entries: Sequence[Entry],
+    keyring: Keyring,
+    erasures: Erasures = NO_ERASURES,
+) -> pa.Table:
     """One row an entry. A body that isn't the one sealed gives `intact` false, and fills no column."""
     if not entries:
         return SCHEMA.empty_table()
     steps, intact, created = [], [], []
+    if erasures.records:
+        entries = list(blanked(headers, entries, erasures))
     for header, entry in zip(headers, entries, strict=True):
         step, micros = _NO_BODY, header.received_ms * 1000
-        sound = body_state(header, entry.body) == "present"
-        if sound and header.kind in ("step", "conflict"):
+        erasure = None if entry.body else erasures.covering(header)
+        sound = body_state(header, entry.body, erasure) != "altered"
+        if erasure:
+            step = _decode_body(dumps(erased_fields(header, erasure)))
+        elif sound and header.kind in ("step", "conflict") and header.session_id != CONTROL_SESSION:
             try:
                 try:
                     step = _decode_text_body(entry.body)
@@ -118,6 +132,10 @@ def to_rows(headers: Sequence[Header], leaves: Sequence[bytes], entries: Sequenc
         return list(map(attrgetter(field), items))
 
     is_json = [type(step.content) is bytes for step in steps]
+    writers = [
+        attested(entries[row].body, keyring, headers[row].index) if step.attestation else _UNATTESTED
+        for row, step in enumerate(steps)
+    ]
     columns: dict[str, Sequence[Any]] = {
         **{
             name: each(headers, name) for name in ("partition", "kind", "step_id", "step_number", "prev_hash", "reason")
@@ -135,11 +153,9 @@ def to_rows(headers: Sequence[Header], leaves: Sequence[bytes], entries: Sequenc
         ],
         "content_is_json": is_json,
         "created_at": created,
-        "attested_by": [
-            step.attestation and attested_writer(entries[row].body, keyring, headers[row].index)
-            for row, step in enumerate(steps)
-        ],
+        "attested_by": each(writers, "writer"),
         **{name: each(steps, name) for name in ("agent_id", *_TEXT)},
+        "purpose": [step.purpose or writer.purpose for step, writer in zip(steps, writers, strict=True)],
         "header": each(entries, "header"),
         "body": each(entries, "body"),
     }

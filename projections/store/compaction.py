@@ -53,9 +53,13 @@ def sweep(folder: Path, manifest: Manifest, grace_s: float) -> None:
     """Delete retired files, and those that a killed process left. Needs both of the partition's locks."""
     live, cutoff = _names(manifest), time.time() - grace_s
     for path in folder.iterdir():
-        if path.suffix in (".parquet", ".tree") and path.name not in live and path.stat().st_mtime <= cutoff:
+        if (
+            path.suffix in (".parquet", ".tree", ".erasures")
+            and path.name not in live
+            and path.stat().st_mtime <= cutoff
+        ):
             path.unlink()
 
 
 def _names(manifest: Manifest) -> set[str]:
-    return {manifest.tree, *(segment.name for segment in manifest.segments)}
+    return {manifest.tree, manifest.erasures or manifest.tree, *(segment.name for segment in manifest.segments)}

@@ -1,7 +1,7 @@
 """A partition's manifest: the files that make up a signed prefix of it, and where the log goes on."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -12,6 +12,8 @@ import pyarrow as pa
 
 from stepseal.core import merkle
 from stepseal.core.control import Keyring
+from stepseal.core.entry import Entry, parse_header
+from stepseal.core.erasure import NO_ERASURES, Erasure, Erasures
 from stepseal.core.errors import ConfigurationError, IntegrityError, ProjectionAltered
 from stepseal.files import publish
 from stepseal.projections.store import segments
@@ -20,6 +22,8 @@ from stepseal.stream.log import Run
 from stepseal.stream.tip import Tip
 
 MANIFEST = "manifest.json"
+
+_proven: dict[Path, tuple[bytes, Erasures]] = {}  # By folder: its file of erasures as last checked.
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -33,6 +37,8 @@ class Manifest(msgspec.Struct, frozen=True):
     key_records: tuple[tuple[int, bytes], ...] = ()
     as_of_ms: int | None = None  # If set, the segments stop at this time and are never added to.
     format: int = 1
+    erasures: FileName | None = None  # Holds every erasure record under `note`. The segments obey them all.
+    erasure_count: int = 0
 
     @property
     def rows(self) -> int:
@@ -107,6 +113,29 @@ class Snapshot:
         with file:
             yield node
 
+    @cached_property
+    def erasures(self) -> Erasures:
+        """Each is signed by the admin key, and in the signed tree."""
+        if self.manifest.erasures is None:
+            return NO_ERASURES
+        path = self.folder / self.manifest.erasures
+        try:
+            stored = path.read_bytes()
+            known, erasures = _proven.get(path.parent, (b"", NO_ERASURES))
+            if stored != known:
+                erasures = Erasures(map(self._erasure, msgspec.msgpack.decode(stored, type=list[Entry])))
+                _proven[path.parent] = stored, erasures
+        except (OSError, ValueError, IntegrityError) as error:
+            raise ProjectionAltered(f"{path} can't be read ({error})") from None
+        return erasures
+
+    def _erasure(self, entry: Entry) -> Erasure:
+        header = parse_header(entry.header)
+        erasure = Erasure.read(header, entry, self.tip.keyring)
+        if erasure is None or not self.proves(merkle.leaf_hash(entry.header), header.index):
+            raise IntegrityError(f"entry {header.index} is no erasure in the signed tree")
+        return erasure
+
     def proves(self, leaf: bytes, index: int) -> bool:
         """Whether the signed tree has this leaf at this index."""
         size = self.manifest.size
@@ -131,3 +160,8 @@ class Snapshot:
     @property
     def files(self) -> list[Path]:
         return [self.folder / segment.name for segment in self.manifest.segments]
+
+
+def erasure_count(snapshots: Iterable[Snapshot]) -> int:
+    """It rises whenever one of the partitions has obeyed another erasure."""
+    return sum(snapshot.manifest.erasure_count for snapshot in snapshots)

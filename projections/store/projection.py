@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stepseal.core.arguments import Progress
@@ -46,7 +46,22 @@ class Projection:
                 if compaction.choose(snapshot.manifest.segments) and projector.compact(self._publish_catalog):
                     snapshots[number] = projector.load() or snapshot
             self._publish_catalog()
+            for snapshot in snapshots:
+                if snapshot.manifest.erasures:
+                    self._projectors[snapshot.partition].purge(wait=False)
         return snapshots
+
+    def erased_at(self) -> float:
+        """When the segments were last written again for an erasure, by the file system's clock."""
+        with suppress(OSError):
+            return max((path.stat().st_mtime for path in self.folder.glob("p*/purged")), default=0)
+        return 0
+
+    def purge(self) -> None:
+        """Once this returns, no file of the segments holds a body whose erasure has been projected."""
+        with self._disk_errors():
+            for projector in self._projectors:
+                projector.purge(wait=True)
 
     def rebuild(self, as_of_ms: int | None = None, progress: Progress = None) -> list[Snapshot]:
         with self._disk_errors():
@@ -86,6 +101,7 @@ class Projection:
 
     def _tidy(self, partitions: list[int], sweep: bool) -> None:
         for partition in partitions:
+            self._projectors[partition].purge(wait=False)
             self._projectors[partition].compact(self._publish_catalog)
             if sweep:
                 self._projectors[partition].sweep()

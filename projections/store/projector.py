@@ -11,11 +11,12 @@ from filelock import FileLock, Timeout
 from msgspec.structs import replace as revise
 
 from stepseal.core.arguments import Progress
-from stepseal.core.entry import Entry, Header
+from stepseal.core.entry import Entry, Header, body_state
+from stepseal.core.erasure import Erasure
 from stepseal.core.errors import ConfigurationError, IntegrityError, ProjectionAltered
 from stepseal.core.merkle import HASH_BYTES, node_count
 from stepseal.files import lock, sync
-from stepseal.projections.store import compaction, segments
+from stepseal.projections.store import compaction, erasing, segments
 from stepseal.projections.store.columns import to_rows
 from stepseal.projections.store.manifest import Manifest, Snapshot
 from stepseal.stream.log import Log, Run
@@ -39,13 +40,21 @@ class Projector:
         return Snapshot.load(self._folder, self._partition, self._log.keyring())
 
     def catch_up(self, progress: Progress = None) -> Snapshot:
-        """Project up to the log's last checkpoint."""
+        """Project up to the log's last checkpoint. A projection of an earlier time takes only later erasures."""
         with self._lock("publish"):
             snapshot = self.load() or self._empty()
-            if snapshot.manifest.as_of_ms is None:
-                for snapshot in self._extend(snapshot, None, progress):  # noqa: B020
-                    snapshot.publish()
+            for longer in self._extend(snapshot, snapshot.manifest.as_of_ms, progress):
+                if longer.manifest.erasures != snapshot.manifest.erasures:
+                    compaction.retire(self._folder, snapshot.manifest, longer.manifest)
+                (snapshot := longer).publish()
             return snapshot
+
+    def purge(self, wait: bool) -> None:
+        """Delete replaced files that hold erased bodies. A running merge has one too, so this needs its lock."""
+        if (snapshot := self.load()) is None or erasing.is_purged(snapshot):
+            return
+        with suppress(Timeout), self._lock("compact", -1 if wait else 0), self._lock("publish"):
+            erasing.purge(self.load() or snapshot)
 
     def rebuild(self, as_of_ms: int | None, progress: Progress = None) -> Snapshot:
         """Project from the start. Readers see the old projection until the new one is whole."""
@@ -64,6 +73,7 @@ class Projector:
             snapshot = replace(snapshot, manifest=manifest)
             snapshot.publish()
             compaction.sweep(self._folder, manifest, self._grace_s)
+            erasing.purge(snapshot)
             return snapshot
 
     def compact(self, before_sweep: Callable[[], None]) -> bool:
@@ -74,6 +84,9 @@ class Projector:
                 segment = segments.merge(self._folder, window)
                 with self._lock("publish"):
                     current = self.load() or before
+                    if not set(window) <= set(current.manifest.segments):  # An erasure came meanwhile.
+                        (self._folder / segment.name).unlink()
+                        continue
                     manifest = _with_merged(current.manifest, segment)
                     compaction.retire(self._folder, current.manifest, manifest)
                     replace(current, manifest=manifest).publish()
@@ -94,6 +107,14 @@ class Projector:
 
     def _extend(self, snapshot: Snapshot, as_of_ms: int | None, progress: Progress) -> Iterator[Snapshot]:
         """Yields each longer snapshot, with its files on disk and its checkpoint verified."""
+        missed_bodies = True
+        while missed_bodies:  # The erasure of a body that is missing may have been sealed after this read began.
+            missed_bodies = False
+            for snapshot, missed in self._read(snapshot, as_of_ms, progress):  # noqa: B020
+                missed_bodies |= missed
+                yield snapshot
+
+    def _read(self, snapshot: Snapshot, as_of_ms: int | None, progress: Progress) -> Iterator[tuple[Snapshot, bool]]:
         runs = self._log.read(self._partition, snapshot.manifest.position)
         tip, last = snapshot.tip, None
         if tip.size and not snapshot.manifest.is_anchor(next(runs, None)):
@@ -101,19 +122,17 @@ class Projector:
                 f"partition {self._partition} of the log no longer holds the {tip.size:,} signed entries that "
                 "were projected: it was cut or rewritten. If it was restored on purpose, run `stepseal rebuild`"
             )
-        pending = _Pending(as_of_ms)
+        pending = _Pending(as_of_ms, snapshot.manifest)
         for run in runs:
             if run.note is None:
                 break
             tip, last = pending.add(tip, run), run
-            if pending.reached_as_of:
-                break
             if pending.count >= _SEGMENT_ROWS or pending.size_bytes >= _SEGMENT_BYTES:
                 snapshot, last = self._write(snapshot, pending, tip, run, progress), None
-                pending = _Pending(as_of_ms)
-                yield snapshot
+                yield snapshot, pending.missed_bodies
+                pending = _Pending(as_of_ms, snapshot.manifest)
         if last:
-            yield self._write(snapshot, pending, tip, last, progress)
+            yield self._write(snapshot, pending, tip, last, progress), pending.missed_bodies
         elif not tip.size:
             raise IntegrityError(f"partition {self._partition} of the log is empty; `stepseal verify` says more")
 
@@ -140,7 +159,8 @@ class Projector:
             next_offset=run.next_offset,
             key_records=tip.keyring.records[1:],
         )
-        return replace(snapshot, manifest=manifest)
+        snapshot = replace(snapshot, manifest=manifest)
+        return erasing.with_erasures(snapshot, pending.erasures) if pending.erasures else snapshot
 
     def _empty(self) -> Snapshot:
         genesis = self._log.keyring()
@@ -160,10 +180,12 @@ class Projector:
 class _Pending:
     """Followed entries that are not yet in a segment. They become rows a few at a time, which takes less memory."""
 
-    def __init__(self, as_of_ms: int | None) -> None:
+    def __init__(self, as_of_ms: int | None, after: Manifest) -> None:
         self.count = self.size_bytes = 0
         self.nodes = bytearray()
-        self.reached_as_of = False
+        self.erasures: list[Erasure] = []
+        self.missed_bodies = False
+        self._reached_as_of = after.rows < after.size
         self._as_of_ms = as_of_ms
         self._tables: list[pa.Table] = []
         self._entries: list[Entry] = []
@@ -175,8 +197,16 @@ class _Pending:
         self.nodes += b"".join(nodes)  # All of them: the tree must reach a checkpoint even if the rows stop short.
         count = len(headers)
         if self._as_of_ms is not None:
-            count = next((at for at, header in enumerate(headers) if header.received_ms > self._as_of_ms), count)
-            self.reached_as_of = count < len(headers)
+            later = (
+                at for at, header in enumerate(headers) if self._reached_as_of or header.received_ms > self._as_of_ms
+            )
+            count = next(later, count)
+            self._reached_as_of |= count < len(headers)
+        for header, entry in zip(headers, run.entries, strict=True):
+            if not entry.body:
+                self.missed_bodies |= body_state(header, b"") != "present"
+            elif header.kind == "control" and (erasure := Erasure.read(header, entry, tip.keyring)):
+                self.erasures.append(erasure)
         self._entries += run.entries[:count]
         self._headers += headers[:count]
         self._leaves += leaves[:count]

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from stepseal.core.control import changes_keyring
 from stepseal.core.entry import Break, Entry, Header, check_body, parse_header
+from stepseal.core.erasure import NO_ERASURES, Erasure, Erasures
 from stepseal.core.errors import IntegrityError, ProjectionAltered
 from stepseal.core.merkle import leaf_hash
 from stepseal.core.recorded import RecordedStep, Trace, broken, follow_chain, recorded_step
@@ -44,13 +46,18 @@ class Stored:
         wanted = [header.kind == kind and header.index >= start for header in found.headers]
         return found if all(wanted) else cls.of(rows.filter(pa.array(wanted)))
 
-    def altered_column(self, snapshot: Snapshot) -> tuple[int, str] | None:
-        return first_difference(self.rows, to_rows(self.headers, self.leaves, self.entries, snapshot.tip.keyring))
+    def erasures(self, snapshot: Snapshot) -> Erasures:
+        """Checking them has a cost, and only a missing body needs one."""
+        return NO_ERASURES if all(entry.body for entry in self.entries) else snapshot.erasures
+
+    def altered_column(self, snapshot: Snapshot, erasures: Erasures) -> tuple[int, str] | None:
+        expected = to_rows(self.headers, self.leaves, self.entries, snapshot.tip.keyring, erasures)
+        return first_difference(self.rows, expected)
 
 
 def check_session(snapshot: Snapshot, session_id: str, stored: Stored) -> Trace:
     links = [(header, entry.header, entry.body) for header, entry in zip(stored.headers, stored.entries, strict=True)]
-    trace = follow_chain(session_id, links, snapshot.tip.keyring)
+    trace = follow_chain(session_id, links, snapshot.tip.keyring, erasures := stored.erasures(snapshot))
     if not links:
         return trace
     # The chain ties every step to the head, so one proof ties them all to the checkpoint.
@@ -62,7 +69,7 @@ def check_session(snapshot: Snapshot, session_id: str, stored: Stored) -> Trace:
                 expected = signed.hex() if snapshot.proves(signed, header.index) else None
                 trace = broken(trace, Break(number, f"it is not in the signed tree{_REBUILD}", expected, leaf.hex()))
                 break
-    if altered := stored.altered_column(snapshot):
+    if altered := stored.altered_column(snapshot, erasures):
         row, column = altered
         trace = broken(trace, Break(row + 1, f"the projection's column {column} was altered{_REBUILD}"))
     return trace
@@ -76,7 +83,7 @@ def compare_with_log(log: Log, trace: Trace, stored: Stored, known_length: int) 
             actual = leaf_hash(found.header).hex() if found else None
             what = "its entry was altered in the log" if found else "it was deleted from the log"
             return broken(trace, Break(number, what, leaf_hash(entry.header).hex(), actual))
-        if found.body != entry.body and (altered := check_body(header, found.body)):
+        if found.body != entry.body and (altered := check_body(header, found.body, trace.steps[number - 1].erased)):
             return broken(trace, altered)
     if known_length > len(trace.steps):
         return broken(trace, Break(len(trace.steps) + 1, f"it is in the log but not in the projection{_REBUILD}"))
@@ -86,17 +93,22 @@ def compare_with_log(log: Log, trace: Trace, stored: Stored, known_length: int) 
 def salvage(log: Log, partition: int, session_id: str, why: IntegrityError) -> Trace:
     """When a broken log can't be projected: scan it, to show the session and where it breaks."""
     links: list[tuple[Header, bytes, bytes | None]] = []
+    erasures, keyring = [], log.keyring()
     for run in log.read(partition):
         for entry in run.entries:
             try:
                 header = parse_header(entry.header)
+                if changes_keyring(header):
+                    keyring = keyring.after(entry.body, header.index)
+                elif erasure := Erasure.read(header, entry, keyring):
+                    erasures.append(erasure)
             except IntegrityError:
                 continue
             if header.kind == "step" and header.session_id == session_id:
                 links.append((header, entry.header, entry.body))
     if not links:
         raise why
-    trace = follow_chain(session_id, links, log.keyring())
+    trace = follow_chain(session_id, links, keyring, Erasures(erasures))
     # With no checkpoint to tie them to, even the steps before a break are unproven.
     steps = [step.model_copy(update={"verified": False}) for step in trace.steps]
     if trace.chain_valid:
@@ -113,9 +125,10 @@ def replay_step(log: Log, snapshot: Snapshot, session_id: str, step_id: str) -> 
     right = (header.kind, header.session_id, header.step_id) == ("step", session_id, step_id)
     if not right or not snapshot.proves(stored.leaves[0], header.index):
         raise ProjectionAltered(f"the row for step {step_id} of session {session_id!r} is not in the signed tree")
+    erasure = stored.erasures(snapshot).covering(header)
     for copy in [entry, *log.stored([header.index])]:
         if copy is None or copy.header != entry.header:
             raise IntegrityError(f"session {session_id!r}, step {header.step_number}: the log was altered there")
-        if altered := check_body(header, copy.body):
+        if altered := check_body(header, copy.body, erasure):
             raise IntegrityError(f"session {session_id!r}, {altered}")
-    return recorded_step(header, entry.header, entry.body, snapshot.tip.keyring)
+    return recorded_step(header, entry.header, entry.body, snapshot.tip.keyring, erasure)

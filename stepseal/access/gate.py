@@ -71,7 +71,7 @@ class Gate:
         refusal: AccessDenied | None = None,
     ) -> None:
         """Durable on return. A read is answered only after this, so none goes unrecorded."""
-        used = sorted({(grant.subject_id, grant.grant_id) for grant in grants})
+        used = sorted({(grant.subject_id or "", grant.grant_id) for grant in grants})
         step: dict[str, Any] = {
             "session_id": access_session(datetime.now(UTC)),
             "agent_id": actor,
@@ -86,7 +86,7 @@ class Gate:
         records = []
         for start in range(0, len(used) or 1, _SUBJECTS_PER_RECORD):
             part = used[start : start + _SUBJECTS_PER_RECORD]
-            named = {"subjects": [*subjects, *(each for each, _ in part)], "grants": [each for _, each in part]}
+            named = {"subjects": [*subjects, *(each for each, _ in part if each)], "grants": [each for _, each in part]}
             records.append(prepare(step | {"metadata": {"target": target, **named}}))
         self._backend.records.policy()
         self._backend.publisher.publish(self._backend.attested(records, ACCESS))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from stepseal.backend.database import filtered
 from stepseal.backend.scope import Scope
 from stepseal.backend.view import View
 from stepseal.core.errors import AccessDenied, ConsentRequired, InvalidInput
-from stepseal.core.identity import RESERVED, ROLES, Identity, Permission
+from stepseal.core.identity import ERASED, RESERVED, ROLES, Identity, Permission
 from stepseal.core.policy import Grant, Labels, Operation, Policy
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.producers.publishers.receipt import Receipt
@@ -73,7 +74,7 @@ class Request:
         policy, now, grants = self.policy(), datetime.now(UTC), []
         for subject_id, purpose, label in uses:
             grant = policy.best_grant(self.identity.name, subject_id, operation, purpose, now)
-            if grant is None or not grant.reaches(label):
+            if grant is None or not policy.reaches(grant, label):
                 whose = f"subject {subject_id!r}" if known else "the subject"
                 if grant:
                     why = f"reaches only steps classified up to {grant.max_classification}"
@@ -88,7 +89,7 @@ class Request:
                         f"{self.identity.name!r} has no active grant to {operation} the data of {whose} "
                         f"for the purpose {purpose!r}; an admin makes one with `stepseal grants create`"
                     )
-                self.refuse(ConsentRequired(message), [subject_id], purpose)
+                self.refuse(ConsentRequired(message), [] if subject_id.startswith(ERASED) else [subject_id], purpose)
             grants.append(grant)
         return grants
 
@@ -97,13 +98,13 @@ class Request:
             self.record(grants)
 
     def scope(self, operation: Operation, whole_sessions: bool = False) -> Scope:
-        policy = self.policy()
-        grants = policy.best_grants(self.identity.name, operation, self.purpose, datetime.now(UTC))
-        return Scope(grants, policy, whole_sessions)
+        policy, name, now = self.policy(), self.identity.name, datetime.now(UTC)
+        best = cache(lambda subject_id: policy.best_grant(name, subject_id, operation, self.purpose, now))
+        return Scope(best if policy.has_grants(name) else None, policy, whole_sessions)
 
     def record_sessions(self, scope: Scope, session_ids: Iterable[str]) -> None:
         """Record a read of the subjects of these sessions. Not in SQL: a second database would double the cost."""
-        if scope.grants and (chosen := list(set(session_ids))):
+        if scope.grant and (chosen := list(set(session_ids))):
             wanted, subjects = pa.array(chosen), set()
             for snapshot in self.view.backend.projection.snapshots():
                 for segment in snapshot.manifest.segments:
@@ -113,14 +114,14 @@ class Request:
 
     def record_matching(self, view: View, filters: Mapping[str, Any]) -> None:
         """The same, for the sessions that have a matching step."""
-        if view.scope and view.scope.grants:
+        if view.scope and view.scope.grant:
             with filtered(view, filters, "steps") as (db, chosen):
                 where, values = chosen.where(db)
                 rows = db.execute(_SUBJECTS.format(where), values).fetchall()
             self._record_subjects(view.scope, (subject_id for (subject_id,) in rows))
 
     def _record_subjects(self, scope: Scope, subjects: Iterable[str | None]) -> None:
-        if grants := [scope.grants[each] for each in subjects if each in scope.grants]:
+        if grants := [grant for each in subjects if each and scope.grant and (grant := scope.grant(each))]:
             self.record(grants)
 
     def write(self, steps: Sequence[tuple[Outgoing, dict[str, Any]]]) -> list[Receipt]:
@@ -133,4 +134,4 @@ class Request:
                 uses.add((subject_id, fields.get("purpose") or self.purpose, fields.get("classification")))
         self.cover("ingest", uses, known=True)
         clean = redacted([step for step, _ in steps], self.view.backend.redact)
-        return self.view.publish(self.view.backend.attested(clean, self.identity.name))
+        return self.view.publish(self.view.backend.attested(clean, self.identity.name, self.purpose))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from stepseal.access.request import Request
+from stepseal.backend.scope import SUMMARIES
 from stepseal.backend.sessions import replay
 from stepseal.backend.view import View
 from stepseal.core.decisions import check_verdict
@@ -34,13 +35,19 @@ class Shown:
     steps: Callable[[Any], Iterable[Any]]
 
     def __call__(self, request: Request, arguments: Arguments, run: Run) -> Any:
-        result = run(
-            request.reader(
-                arguments["session_id"] if "session_id" in arguments else split_audit_id(request.target or "")[0]
-            )
-        )
+        result = run(request.reader(arguments["session_id"]))
         request.read(self.grant, map(Labels.of, self.steps(result)))
         return result
+
+
+def one_step(request: Request, arguments: Arguments, run: Run) -> Any:
+    step = run(request.reader(split_audit_id(request.target or "")[0]))
+    if step.subject_id is None and step.step_type in SUMMARIES:
+        if grants := request.consent_to_session("replay", step.session_id):
+            request.record(grants)
+    else:
+        request.read("replay", [Labels.of(step)])
+    return step
 
 
 @dataclass(frozen=True)
@@ -129,7 +136,7 @@ RULES = {
     "sql": Rule("sql", None),
     "key": Rule("read", unlabelled),
     "checkpoint": Rule("read", unlabelled),
-    "replay": Rule("read", Shown("replay", lambda step: [step]), "audit_id"),
+    "replay": Rule("read", one_step, "audit_id"),
     "replay_session": Rule("read", Shown("replay", lambda trace: trace.steps), "session_id"),
     "report": Rule("read", Shown("replay", lambda report: report["steps"]), "session_id"),
     "evidence": Rule("read", proven, "session_id"),
@@ -150,4 +157,12 @@ RULES = {
     "revoke_grant": Rule("administer", unlabelled, "grant_id"),
     "reclassify": Rule("administer", unlabelled, "audit_id"),
     "access_log": Rule("administer", unlabelled),
+    "erase": Rule("administer", unlabelled, "session_id"),
+    "erasures": Rule("administer", unlabelled),
+    "hold": Rule("administer", unlabelled, "session_id"),
+    "holds": Rule("administer", unlabelled),
+    "release_hold": Rule("administer", unlabelled, "hold_id"),
+    "set_retention": Rule("administer", unlabelled, "agent_id"),
+    "retention": Rule("administer", unlabelled),
+    "apply_retention": Rule("administer", unlabelled),
 }

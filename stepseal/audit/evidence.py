@@ -11,7 +11,8 @@ from stepseal.core import merkle
 from stepseal.core.checkpoint import Checkpoint
 from stepseal.core.control import Keyring, changes_keyring
 from stepseal.core.decisions import human_decisions
-from stepseal.core.entry import Break, Header, check_body, parse_header
+from stepseal.core.entry import Break, Entry, Header, check_body, parse_header
+from stepseal.core.erasure import Erasure, Erasures
 from stepseal.core.errors import IntegrityError
 from stepseal.core.note import Verifier, b64
 from stepseal.core.recorded import Trace, broken, follow_chain
@@ -20,6 +21,7 @@ from stepseal.core.results.proofs import EvidenceCheckData, ProblemData
 from stepseal.core.signatures import documented
 from stepseal.core.statement import read_statement
 from stepseal.core.step import parse_object
+from stepseal.core.text import as_line
 
 
 class Proven(msgspec.Struct, forbid_unknown_fields=True):
@@ -28,14 +30,15 @@ class Proven(msgspec.Struct, forbid_unknown_fields=True):
     proof: list[bytes]
 
 
-class EvidenceFile(msgspec.Struct, forbid_unknown_fields=True):
-    stepseal_evidence: Literal[1]
+class EvidenceFile(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    stepseal_evidence: Literal[1, 2]
     session_id: str
     checkpoint: str
     statement: str | None
     unsalted_withheld_steps: list[int]
     keys: list[Proven]
     entries: list[Proven]
+    erasures: list[Proven] = []
 
 
 @documented
@@ -67,7 +70,13 @@ class EvidenceCheck:
     @property
     def withheld(self) -> list[int]:
         """The numbers of the steps whose content the file leaves out."""
-        return [step.step_number for step in self.trace.steps if step.body is None] if self.trace and self.ok else []
+        steps = self.trace.steps if self.trace and self.ok else []
+        return [step.step_number for step in steps if step.body is None and not step.erased]
+
+    @property
+    def erased(self) -> list[int]:
+        """The numbers of the steps that were erased, on the word of an erasure record in the file."""
+        return [step.step_number for step in self.trace.steps if step.erased] if self.trace and self.ok else []
 
     @property
     def decisions(self) -> list[Decision]:
@@ -83,6 +92,7 @@ class EvidenceCheck:
             "session_id": self.trace.session_id if self.trace else None,
             "steps": len(self.trace.steps) if self.trace else 0,
             "withheld": self.withheld,
+            "erased": self.erased,
             "decisions": self.decisions,
             "key": self.key,
             "key_from_evidence": self.key_from_evidence,
@@ -162,11 +172,21 @@ def _check_steps(file: EvidenceFile, keyring: Keyring, checkpoint: Checkpoint) -
         (header, each.header.encode(), None if each.body is None else each.body.encode())
         for header, each in zip(headers, file.entries, strict=True)
     ]
-    trace = follow_chain(file.session_id, links, keyring)
+    trace = follow_chain(file.session_id, links, keyring, _check_erasures(file, keyring, checkpoint))
     for number, (proven, header) in enumerate(zip(file.entries, headers, strict=True), 1):
         if header.ledger != keyring.ledger or not _included(proven, header, checkpoint):
             return broken(trace, Break(number, "it is not in the signed tree"))
     return trace
+
+
+def _check_erasures(file: EvidenceFile, keyring: Keyring, checkpoint: Checkpoint) -> Erasures:
+    erasures = []
+    for proven in file.erasures:
+        header = parse_header((entry := Entry(proven.header.encode(), (proven.body or "").encode())).header)
+        if not _included(proven, header, checkpoint) or not (erasure := Erasure.read(header, entry, keyring)):
+            raise IntegrityError(f"the erasure record in entry {header.index} is not in the signed tree")
+        erasures.append(erasure)
+    return Erasures(erasures)
 
 
 def _included(proven: Proven, header: Header, checkpoint: Checkpoint) -> bool:
@@ -200,10 +220,18 @@ def _notes(result: EvidenceCheck, file: EvidenceFile) -> list[str]:
         notes.append("The key came from the evidence itself, so anyone could have made it. Give --key.")
     if result.withheld:
         notes.append(f"The content of these steps is withheld: {', '.join(map(str, result.withheld))}.")
+    erased: dict[tuple[Any, ...], list[str]] = {}
+    for step in result.trace.steps if result.trace else ():
+        if step.erased:
+            erased.setdefault((step.erased_at, step.erased_by, step.metadata["reason"]), []).append(
+                str(step.step_number)
+            )
+    for (when, by, why), numbers in erased.items():
+        notes.append(as_line(f"Erased on {when:%Y-%m-%d} by {by} ({why}): step {', '.join(numbers)}.", 2000))
     notes += [
         f"Step {each['step_number']} claims to be a person's decision, but nothing attests who made it."
         for each in result.decisions
-        if not each["attributed"]
+        if not each["attributed"] and each["step_number"] not in result.erased
     ]
     if unsalted := file.unsalted_withheld_steps:
         notes.append(

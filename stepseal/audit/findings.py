@@ -58,7 +58,7 @@ class Verification:
     """True if nothing was found. Being intact and being complete are separate claims.
 
     `ledger` is the ledger's id and `key` its root key; with `key_from_ledger`, none was given to compare it with.
-    `steps`, `sessions` and `rejected` are counts. `problems` has the first 100 faults, of `problem_count`.
+    `steps`, `sessions`, `rejected` and `erased` are counts. `problems` has the first 100 faults, of `problem_count`.
     """
 
     ledger: str | None = None
@@ -70,6 +70,7 @@ class Verification:
     partitions: list[PartitionSummary] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     problem_count: int = 0
+    erased: int = 0
     _notes: list[str] = field(default_factory=list, repr=False)
 
     @property
@@ -109,6 +110,10 @@ class Verification:
             )
         if self.intact and (unsigned := sum(each.entries - each.signed_entries for each in self.partitions)):
             notes.append(f"The last {unsigned:,} entries are not signed yet, so nothing vouches for them.")
+        if self.erased:
+            notes.append(
+                f"The content of {self.erased:,} entries was erased. `stepseal erasures` says by whom, and why."
+            )
         return notes + self._notes
 
     def to_dict(self) -> VerificationData:

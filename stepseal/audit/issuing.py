@@ -25,7 +25,9 @@ def make_evidence(
     """`steps` must be a verified session of the snapshot. Reads O(log n) nodes for each."""
     if unknown := sorted(set(withhold) - set(range(1, len(steps.entries) + 1))):
         raise InvalidInput(f"can't withhold step {unknown[0]}: the session has steps 1 to {len(steps.entries)}")
-    tip, withheld = snapshot.tip, set(withhold)
+    known = steps.erasures(snapshot)
+    covering = {header.step_number: found for header in steps.headers if (found := known.covering(header))}
+    tip, withheld = snapshot.tip, set(withhold).difference(covering)
     keys = [Stored.find(snapshot, "genesis", "")]
     keys += [Stored.find(snapshot, "control", CONTROL_SESSION, step_id) for step_id in _root_step_ids(tip.keyring)]
 
@@ -36,19 +38,23 @@ def make_evidence(
             leaf = merkle.leaf_hash(entry.header)
             if merkle.root_from_proof(leaf, header.index, tip.size, proof) != root:
                 raise ProjectionAltered(f"entry {header.index} is not in the signed tree")
-            hidden = header.step_number in withheld
+            hidden = header.step_number in withheld or header.step_number in covering
             return Proven(entry.header.decode(), None if hidden else entry.body.decode(), proof)
 
         root = tip.frontier.root()
         key_entries = [proven(*pair) for each in keys for pair in zip(each.headers, each.entries, strict=True)]
         entries = [proven(*pair) for pair in zip(steps.headers, steps.entries, strict=True)]
+        used = sorted(set(covering.values()), key=lambda each: each.header.index)
+        erasures = [proven(each.header, each.entry) for each in used]
     if len(key_entries) != len(tip.keyring.records):
         raise ProjectionAltered("an entry that authorises a key is missing")
 
     claims = session_claims(session_id, len(entries), steps.leaves[-1].hex(), tip.checkpoint())
     statement = sign_statement(attester, "session", tip.keyring.ledger, claims) if attester else None
     unsalted = [n for n in sorted(withheld) if len(parse_object(steps.entries[n - 1].body).get("salt") or "") < 16]
-    file = EvidenceFile(1, session_id, snapshot.manifest.note, statement, unsalted, key_entries, entries)
+    file = EvidenceFile(
+        2 if erasures else 1, session_id, snapshot.manifest.note, statement, unsalted, key_entries, entries, erasures
+    )
     return cast(Evidence, msgspec.to_builtins(file))
 
 

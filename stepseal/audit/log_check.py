@@ -1,8 +1,9 @@
 """Checks one partition of the log. Unlike a reader, it goes on after a fault, to name each one."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from hashlib import sha256
+from itertools import islice
 from typing import BinaryIO, NamedTuple
 
 from stepseal.audit.findings import PartitionSummary, Problem, Verification, add_problem
@@ -10,11 +11,12 @@ from stepseal.audit.heads import Heads
 from stepseal.core.checkpoint import Checkpoint
 from stepseal.core.control import Keyring, changes_keyring
 from stepseal.core.entry import Break, Entry, Header, check_body, check_link, parse_header
+from stepseal.core.erasure import Gaps
 from stepseal.core.errors import IntegrityError
 from stepseal.core.merkle import Frontier
 from stepseal.core.note import b64
 from stepseal.core.values import from_micros
-from stepseal.stream.log import Run
+from stepseal.stream.log import Log, Run
 from stepseal.stream.sequencer import partition_of
 
 
@@ -29,6 +31,7 @@ class LogCheck:
         self.summary = PartitionSummary(partition)
         self.keyring = genesis
         self.unsigned = 0
+        self.gaps = Gaps()
         self._partition = partition
         self._kept = sorted(kept, key=lambda each: each.checkpoint.size, reverse=True)
         self._result = result
@@ -38,11 +41,11 @@ class LogCheck:
         self._tree_broken = False
         self._heads = Heads()
 
-    def run(self, runs: Iterable[Run], nodes: BinaryIO, progress: Callable[[int], None] | None) -> None:
+    def run(self, log: Log, nodes: BinaryIO, progress: Callable[[int], None] | None) -> None:
         """Writes the tree to `nodes`, for comparing the projection with."""
         with closing(self._heads):
             try:
-                for run in runs:
+                for run in self._runs(log):
                     self._add(run.entries, nodes)
                     if run.note is None:
                         self.unsigned = len(run.entries)
@@ -51,6 +54,7 @@ class LogCheck:
                     self._heads.spill_if_full()
                     if progress:
                         progress(len(run.entries))
+                self._name_gaps(log)
             except IntegrityError as error:
                 self._problem(str(error), self._frontier.size)
         self.summary.entries = size = self._frontier.size
@@ -60,6 +64,32 @@ class LogCheck:
             whose = "the kept checkpoint" if kept.by_auditor else "the projection's checkpoint"
             what = f"{whose} has {kept.checkpoint.size:,} entries, and the log only {size:,}: it was cut or rolled back"
             add_problem(self._result, Problem("checkpoint", what, self._partition, size))
+
+    def _runs(self, log: Log) -> Iterator[Run]:
+        """A body that is missing may have been erased after the read began, so then it goes on once more."""
+        position, tail = 0, None
+        for again in (False, True):
+            tail = None
+            for run in islice(log.read(self._partition, position), again, None):
+                if run.note is None:
+                    tail = run
+                else:
+                    position = run.position
+                    yield run
+            if not position or not self.gaps.unexplained():
+                break
+        if tail:
+            yield tail
+
+    def _name_gaps(self, log: Log) -> None:
+        """Reads the log again, since remembering every missing body's header would take memory without bound."""
+        if unexplained := self.gaps.unexplained():
+            for entry in (entry for run in log.read(self._partition) for entry in run.entries if not entry.body):
+                with suppress(IntegrityError):  # A bad header has been reported.
+                    if (header := parse_header(entry.header)).index in unexplained and (
+                        gone := check_body(header, b"")
+                    ):
+                        self._broken(header, gone)
 
     def _add(self, entries: list[Entry], nodes: BinaryIO) -> None:
         while entries or (self._kept and self._kept[-1].checkpoint.size <= self._frontier.size):
@@ -88,7 +118,11 @@ class LogCheck:
                 self._problem(f"entry {header.index} stands in its place: {cause}", expected)
             if header.ledger != ledger or header.partition != partition:
                 self._problem("it belongs to another ledger or partition", header.index)
-            if altered := check_body(header, entry.body):
+            if (
+                header.kind != "control"
+                and not self.gaps.take(header, entry, self.keyring)
+                and (altered := check_body(header, entry.body))
+            ):
                 self._broken(header, altered)
 
             if header.kind != "step" or not expected:
@@ -113,6 +147,8 @@ class LogCheck:
             self._problem("the partition must start with the ledger's genesis, and have no other", index)
         elif header.kind == "control":
             try:
+                if not self.gaps.take(header, entry, self.keyring) and (altered := check_body(header, entry.body)):
+                    self._broken(header, altered)
                 keyring = self.keyring.after(entry.body, header.index)
                 if (keyring is not self.keyring) != changes_keyring(header):
                     raise IntegrityError("the control record is labelled as another kind")

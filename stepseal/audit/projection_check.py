@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from stepseal.audit.findings import Problem
 from stepseal.core.control import Keyring
+from stepseal.core.erasure import Erasures
 from stepseal.core.errors import ProjectionAltered
 from stepseal.core.merkle import HASH_BYTES, node_count
 from stepseal.projections.store import segments
@@ -20,11 +21,14 @@ _USED = bytes(HASH_BYTES)
 
 
 def check_projection(
-    snapshot: Snapshot, keyring: Keyring, nodes: BinaryIO, progress: Callable[[int], None] | None
+    snapshot: Snapshot, keyring: Keyring, erasures: Erasures, nodes: BinaryIO, progress: Callable[[int], None] | None
 ) -> Iterator[Problem]:
     """At most one problem a segment. Overwrites `nodes`."""
     try:
         _check_tree(snapshot, keyring, nodes)
+        signed = [each.entry for each in erasures.records if each.header.index < snapshot.manifest.size]
+        if [each.entry for each in snapshot.erasures.records] != signed:
+            raise ProjectionAltered("its list of erasures is not the log's")
     except ProjectionAltered as error:
         yield Problem("projection", str(error), snapshot.partition)
         return
@@ -78,7 +82,7 @@ def _check_rows(snapshot: Snapshot, segment: segments.Segment, stored: Stored, t
         if not segment.start <= header.index < segment.end or tree[at : at + HASH_BYTES] != leaf:
             return problem(row, "this row is repeated, or its header is not the log's")
         tree[at : at + HASH_BYTES] = _USED
-    if altered := stored.altered_column(snapshot):
+    if altered := stored.altered_column(snapshot, snapshot.erasures):
         row, column = altered
         return problem(row, f"the column {'body' if column == 'intact' else column} is not what the log gives")
     intact = stored.rows["intact"].to_pylist()

@@ -59,7 +59,10 @@ def _report(trace: Trace, integrity: Integrity) -> Report:
         "outcome": trace.outcome,
         "decision": _decision(decided) if decided else None,
         "human_decisions": human_decisions([step for step in trace.steps if step.verified]),
-        "steps": [{**step.to_dict(), "withheld": step.body is None and step.verified} for step in trace.steps],
+        "steps": [
+            {**step.to_dict(), "withheld": step.body is None and step.verified and not step.erased}
+            for step in trace.steps
+        ],
     }
 
 

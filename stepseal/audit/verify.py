@@ -2,18 +2,19 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from stepseal.audit.findings import Problem, Verification, add_problem, trusted_key
 from stepseal.audit.log_check import Kept, LogCheck
 from stepseal.audit.projection_check import check_projection
 from stepseal.core.checkpoint import Checkpoint, origin, split_checkpoints
 from stepseal.core.control import Keyring
+from stepseal.core.erasure import Erasures
 from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput, ProjectionAltered
 from stepseal.projections.store import catalog
 from stepseal.projections.store.manifest import Snapshot
 from stepseal.projections.store.projection import Projection
-from stepseal.stream.log import Log, Run
+from stepseal.stream.log import Log
 
 _AS_OF = "The projection is of an earlier time: replay and SQL show no later step."
 
@@ -44,7 +45,8 @@ def verify(
 
     kept = _sort_kept(notes, genesis, result)
     projection, later = open_projection(), list[Problem]()
-    for partition in range(genesis.partitions):
+    erasures: dict[int, Erasures] = {}
+    for partition in reversed(range(genesis.partitions)):  # Partition 0 last: it has each erasure before its copies.
         snapshot = None
         try:  # Before the log is read, so that an honest projection is never ahead of it.
             if snapshot := projection.load(partition):
@@ -56,19 +58,24 @@ def verify(
 
         found = result.problem_count
         check = LogCheck(genesis, partition, kept[partition], result)
-        result.partitions.append(check.summary)
+        result.partitions.insert(0, check.summary)
         with tempfile.TemporaryFile() as nodes:
-            check.run(_lazily(log, partition), nodes, progress)
+            check.run(log, nodes, progress)
+            erasures[partition] = check.gaps.erasures
             if check.unsigned and log.signs_at_once:
                 what = f"the last {check.unsigned:,} entries are unsigned: they were added, or a checkpoint deleted"
                 add_problem(result, Problem("log", what, partition, check.summary.entries - check.unsigned))
             if snapshot and result.problem_count == found:  # A broken log is no measure of a projection.
                 nodes.flush()
-                later += check_projection(snapshot, check.keyring, nodes, progress)
+                later += check_projection(snapshot, check.keyring, erasures[partition], nodes, progress)
                 check.summary.projected_entries = snapshot.manifest.rows
                 if snapshot.manifest.as_of_ms is not None and _AS_OF not in caveats:
                     caveats.append(_AS_OF)
 
+    orders = erasures.pop(0)
+    result.erased = sum(each.order.entries for each in orders.records)
+    for copies in erasures.values():
+        _check_copies(copies, orders, result)
     if not later and result.ok:
         try:
             if note := catalog.check(projection.folder, projection.snapshots):
@@ -80,9 +87,15 @@ def verify(
     return result
 
 
-def _lazily(log: Log, partition: int) -> Iterator[Run]:
-    """So that a fault in opening the partition is reported like any other."""
-    yield from log.read(partition)
+def _check_copies(copies: Erasures, orders: Erasures, result: Verification) -> None:
+    """Holds are checked in partition 0, so an erasure counts elsewhere only as the copy of one that is there."""
+    known = {each.number: each.order for each in orders.records}
+    for copy in copies.records:
+        order, partition = known.get(copy.number), copy.header.partition
+        if order is None or partition not in order.partitions or order.copy_for(partition) != copy.order:
+            add_problem(
+                result, Problem("log", "the erasure is no copy of one in partition 0", partition, copy.header.index)
+            )
 
 
 def _sort_kept(notes: list[str], genesis: Keyring, result: Verification) -> dict[int, list[Kept]]:

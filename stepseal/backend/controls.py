@@ -8,13 +8,14 @@ from typing import Any
 from stepseal.backend.branch import branch_in_use
 from stepseal.backend.parts import Backend
 from stepseal.backend.records import AdminRecord
-from stepseal.core.control import Control, Role
-from stepseal.core.errors import IntegrityError, InvalidInput, LogUnavailable
+from stepseal.core.control import FORMAT, Control, Role
+from stepseal.core.errors import ConfigurationError, IntegrityError, InvalidInput, LogUnavailable
 from stepseal.core.ids import CONTROL_SESSION
 from stepseal.core.note import Signer
 from stepseal.core.step import check_size
 from stepseal.core.values import jsonable
 from stepseal.producers.publishers.outgoing import Outgoing
+from stepseal.projections.store.manifest import Snapshot
 from stepseal.retries import poll
 
 
@@ -49,6 +50,28 @@ def rotate(backend: Backend, role: Role) -> Signer:
     if not all(_seal(backend, control, root, partition) for partition in range(len(keyrings))):
         raise LogUnavailable("another key was being rotated at the same time; try again")
     return signer
+
+
+def upgrade(backend: Backend) -> bool:
+    """Seal a root record in each partition that is still in format 1. Returns whether any was."""
+    _refuse_from_a_branch(backend)
+    keyrings = [snapshot.tip.keyring for snapshot in backend.snapshots()]
+    if not (old := [partition for partition, keyring in enumerate(keyrings) if keyring.format() < FORMAT]):
+        return False
+    root = backend.keys.require(keyrings[0].root)
+    backend.removal.prepare()
+    control = Control("upgrade", max(keyring.sequence for keyring in keyrings) + 1, {"format": FORMAT})
+    try:
+        if all(_seal(backend, control, root, partition) for partition in old):
+            return True
+    except IntegrityError:
+        raise ConfigurationError("a worker of version 0.1 is running: replace it, and upgrade again") from None
+    raise LogUnavailable("a key was being rotated at the same time; try again")
+
+
+def copy(backend: Backend, control: Control, snapshot: Snapshot) -> None:
+    """Seal an admin record, which has its number in partition 0, in the snapshot's partition too."""
+    _seal(backend, control, backend.keys.require(snapshot.tip.keyring.key("admin")), snapshot.partition)
 
 
 def _refuse_from_a_branch(backend: Backend) -> None:

@@ -10,9 +10,11 @@ from stepseal.producers.publishers.receipt import Publisher
 from stepseal.settings import Settings
 from stepseal.stream.embedded.log import EmbeddedLog
 from stepseal.stream.embedded.read_only import ReadOnlyLog
+from stepseal.stream.embedded.removal import EmbeddedRemoval
 from stepseal.stream.embedded.upkeep import EmbeddedUpkeep
 from stepseal.stream.keys import KeyFolder
 from stepseal.stream.log import Log
+from stepseal.stream.removal import Removal
 from stepseal.stream.upkeep import Upkeep
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ class Parts(NamedTuple):
     log: Log
     publisher: Publisher
     upkeep: Upkeep
+    removal: Removal
     keys: KeyFolder
     folder: Path | None  # Of an embedded ledger.
     cluster: "Cluster | None"
@@ -40,7 +43,7 @@ def open_parts(settings: Settings, create: bool) -> Parts:
         log = (ReadOnlyLog if is_read_only(folder) else EmbeddedLog)(folder, keys, settings.timeout_s, create)
     except OSError as error:
         raise LogUnavailable(f"can't open {folder}: {error.strerror}") from None
-    return Parts(log, EmbeddedPublisher(log), EmbeddedUpkeep(log), keys, folder, None)
+    return Parts(log, EmbeddedPublisher(log), EmbeddedUpkeep(log), EmbeddedRemoval(log), keys, folder, None)
 
 
 def _on_kafka(location: str, settings: Settings) -> Parts:
@@ -50,6 +53,7 @@ def _on_kafka(location: str, settings: Settings) -> Parts:
     from stepseal.producers.publishers.spooler import SpoolingPublisher
     from stepseal.stream.kafka.cluster import Cluster
     from stepseal.stream.kafka.log import KafkaLog
+    from stepseal.stream.kafka.removal import KafkaRemoval
     from stepseal.stream.kafka.upkeep import KafkaUpkeep
 
     keys = KeyFolder(settings.keys or user_data_path("stepseal") / "keys")
@@ -57,7 +61,7 @@ def _on_kafka(location: str, settings: Settings) -> Parts:
     carrier = KafkaPublisher(log, flush_at_exit=not settings.spool)
     spool = settings.spool and settings.spool / log.cluster.steps_topic
     publisher = SpoolingPublisher(carrier, spool, settings.timeout_s, log.cluster.unavailable) if spool else carrier
-    return Parts(log, publisher, KafkaUpkeep(log, keys), keys, None, log.cluster)
+    return Parts(log, publisher, KafkaUpkeep(log, keys), KafkaRemoval(log), keys, None, log.cluster)
 
 
 def is_read_only(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """The open parts behind a `Ledger`: a log, a publisher, keys and, on first read, a projection."""
 
+import json
 import logging
 import time
 from collections.abc import Sequence
@@ -13,10 +14,11 @@ from stepseal.backend.location import is_read_only, open_parts
 from stepseal.core.arguments import Progress
 from stepseal.core.attestation import attest
 from stepseal.core.entry import parse_header
-from stepseal.core.errors import ConfigurationError, LogUnavailable, ProjectionAltered
+from stepseal.core.errors import ConfigurationError, IntegrityError, LogUnavailable, ProjectionAltered
 from stepseal.core.identity import ACCESS, access_session
 from stepseal.core.note import Signer
 from stepseal.core.redaction import redactor
+from stepseal.files import publish
 from stepseal.producers.publishers.outgoing import Outgoing
 from stepseal.settings import Settings
 from stepseal.stream.sequencer import partition_of
@@ -38,7 +40,8 @@ class Backend:
         self.settings = settings
         self.redact = redactor(settings.redact)
         self.location = settings.ledger or ""
-        self.log, self.publisher, self.upkeep, self.keys, self.folder, self.cluster = open_parts(settings, create)
+        parts = open_parts(settings, create)
+        self.log, self.publisher, self.upkeep, self.removal, self.keys, self.folder, self.cluster = parts
         self.behind: set[int] = set()  # Partitions whose last read gave up waiting for a worker.
 
     def local_folder(self, name: str) -> Path:
@@ -51,6 +54,16 @@ class Backend:
 
     def projection_folder(self) -> Path:
         return self.settings.projection or self.local_folder("projection")
+
+    def other_projections(self, add: Path | None = None) -> list[Path]:
+        """The folders that `rebuild` was told to write to from this machine, since an erasure must reach them."""
+        file = self.local_folder("projections.json")
+        listed = json.loads(file.read_bytes()) if file.exists() else []
+        if add and str(add) not in listed:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            (draft := file.with_suffix(".new")).write_text(json.dumps([*listed, str(add)]), "utf-8")
+            publish(draft, file)
+        return [Path(each) for each in listed if Path(each, "p0").is_dir()]
 
     @cached_property
     def projection(self) -> "Projection":
@@ -74,10 +87,10 @@ class Backend:
         assert self.records.keyring
         return (self.keys.require if required else self.keys.find)(self.records.keyring.key("attestation"))
 
-    def attested(self, steps: Sequence[Outgoing], writer: str) -> Sequence[Outgoing]:
+    def attested(self, steps: Sequence[Outgoing], writer: str, purpose: str | None = None) -> Sequence[Outgoing]:
         if (signer := self.attester()) is None:
             return steps
-        bodies = attest([step.body for step in steps], writer, signer, self.log.keyring().ledger)
+        bodies = attest([step.body for step in steps], writer, signer, self.log.keyring().ledger, purpose)
         return [Outgoing(step.session_id, step.step_id, body) for step, body in zip(steps, bodies, strict=True)]
 
     def snapshots(
@@ -127,6 +140,13 @@ class Backend:
             f"the projection in {self.projection.folder} is read-only, and does not end where the log does; "
             "point STEPSEAL_PROJECTION at a folder that you can write"
         )
+
+    def erased_since(self, moment: float) -> bool:
+        """Whether this machine's projection has obeyed an erasure since then."""
+        try:
+            return self.projection.erased_at() >= moment
+        except IntegrityError:  # Without a genesis there is no projection.
+            return False
 
     def check_current(self, snapshot: "Snapshot") -> None:
         """A projection of an earlier time hides every later step, so it counts only where one was asked for."""

@@ -59,7 +59,7 @@ class AdminRecords:
                 if snapshot.manifest.as_of_ms is not None:
                     raise ConfigurationError("access can't be checked on a projection of an earlier time")
                 for record in self.read(snapshot)[self._applied :]:
-                    self._policy.apply(record.type, record.data, record.received_at)
+                    self._policy.apply(record.type, record.sequence, record.data, record.received_at)
                     self._applied += 1
                 self.keyring, self._position = snapshot.tip.keyring, snapshot.manifest.position
             self._end = end

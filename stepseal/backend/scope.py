@@ -1,5 +1,6 @@
 """Narrows a database to what one caller may see, so that every listing built on its views obeys consent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,27 +10,39 @@ from stepseal.projections.sql.statements import statement
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_USES = "SELECT DISTINCT subject_id, label FROM hidden_steps WHERE subject_id IN (SELECT unnest(?::VARCHAR[]))"
+# An outcome or an exception tells of the whole session, so without a subject of its own it has all of the session's.
+SUMMARIES = ("session_end", "error")
+
 _SHOW = "DELETE FROM hidden_steps WHERE (subject_id, label) IN (SELECT unnest(?::VARCHAR[]), unnest(?::VARCHAR[]))"
+_HIDE_SUMMARIES = (
+    "INSERT INTO hidden_steps (session_id, step_number) SELECT session_id, step_number FROM every_entry "
+    "SEMI JOIN hidden_steps USING (session_id) WHERE kind = 'step' AND subject_id IS NULL AND step_type IN ?"
+)
 _VISIBLE = "CREATE VIEW entries AS SELECT * FROM every_entry ANTI JOIN hidden_steps USING ({}) WHERE kind = 'step'"
 
 
 @dataclass(frozen=True)
 class Scope:
-    grants: dict[str, Grant]  # By subject.
+    grant: Callable[[str], Grant | None] | None  # The caller's best for a subject. None if the caller has none at all.
     policy: Policy
     whole_sessions: bool  # A summary or finding draws on all of a session's steps, so it needs them all.
 
     def covers(self, step: Labels) -> bool:
-        grant = self.grants.get(step.subject_id or "")
-        return step.subject_id is None or bool(grant and grant.reaches(self.policy.classification(step)))
+        return step.subject_id is None or self._reaches(step.subject_id, self.policy.classification(step))
 
     def narrow(self, db: "DuckDBPyConnection") -> None:
+        """Leaves the table `hidden_steps`, and the view `every_entry`, for saying what a result lacks."""
         changed = dict(self.policy.reclassified)
         ids = {"sessions": [each[0] for each in changed], "steps": [each[1] for each in changed]}
         db.execute("ALTER VIEW entries RENAME TO every_entry")
         db.execute(statement("labelled"), ids | {"classifications": list(changed.values())})
-        uses = db.execute(_USES, [list(self.grants)]).fetchall() if self.grants else []
-        if reached := [(subject_id, label) for subject_id, label in uses if self.grants[subject_id].reaches(label)]:
+        uses = db.execute("SELECT DISTINCT subject_id, label FROM hidden_steps").fetchall() if self.grant else []
+        if reached := [use for use in uses if self._reaches(*use)]:
             db.execute(_SHOW, list(map(list, zip(*reached, strict=True))))
+        if not self.whole_sessions:
+            db.execute(_HIDE_SUMMARIES, [SUMMARIES])
         db.execute(_VISIBLE.format("session_id" if self.whole_sessions else "session_id, step_number"))
+
+    def _reaches(self, subject_id: str, label: str | None) -> bool:
+        grant = self.grant(subject_id) if self.grant else None
+        return grant is not None and self.policy.reaches(grant, label)

@@ -8,11 +8,12 @@ from typing import Annotated, Any
 import typer
 
 _HELP = {
-    "agent": ("--agent", "ID", "Steps of this agent. Like the next four, it may be repeated."),
+    "agent": ("--agent", "ID", "Steps of this agent. Like the next five, it may be repeated."),
     "session": ("--session", "ID", "Steps of this session."),
     "step_type": ("--type", "TYPE", "Steps of this type."),
     "stage": ("--stage", "STAGE", "Steps in this stage."),
     "outcome": ("--outcome", "OUTCOME", "Steps of sessions that ended so."),
+    "subject": ("--subject", "ID", "Steps about this subject, and unlabelled ones of sessions that have no other."),
     "since": ("--since", "TIME", "Steps made since 7d, 24h, 30m, a date or a time."),
     "until": ("--until", "TIME", "Steps made until then; a date includes its whole day."),
 }

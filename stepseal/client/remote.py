@@ -152,6 +152,8 @@ class Routes:
         grant["operations"] = choose("operations", grant["operations"], OPERATIONS)
         grant["max_classification"] = classification_named(grant["max_classification"])
         grant |= {name: to_datetime(grant[name]) for name in ("starts_at", "expires_at") if grant.get(name) is not None}
+        if not grant["all_subjects"]:  # An older server refuses a field that it doesn't know.
+            del grant["all_subjects"]
         return _timed(self._json("POST", "grants", body=grant))
 
     def revoke_grant(self, grant_id: str) -> dict[str, Any]:
@@ -166,6 +168,32 @@ class Routes:
 
     def access_log(self, subject_id: str | None, limit: int | None, offset: int) -> Rows:
         return self._listing("access-log", subject_id=subject_id, limit=limit, offset=offset)
+
+    def erase(self, audit_ids: str | Iterable[str] | None, **given: Any) -> dict[str, Any]:
+        steps = [audit_ids] if isinstance(audit_ids, str) else list(audit_ids or ())
+        return _erased(self._json("POST", "erasures", body={"audit_ids": steps, **given}))
+
+    def erasures(self) -> Rows:
+        return self._listing("erasures")
+
+    def hold(self, **hold: Any) -> dict[str, Any]:
+        return _timed(self._json("POST", "holds", body=hold))
+
+    def release_hold(self, hold_id: str) -> dict[str, Any]:
+        return _timed(self._json("DELETE", "holds", hold_id))
+
+    def holds(self) -> Rows:
+        return self._listing("holds")
+
+    def set_retention(self, keep: str | timedelta | None, agent_id: str | None) -> Rows:
+        text = f"{keep.total_seconds():f}s" if isinstance(keep, timedelta) else keep
+        return list(self._json("PUT", "retention", body={"keep": text, "agent_id": agent_id})["periods"])
+
+    def retention(self) -> Rows:
+        return list(self._json("GET", "retention")["periods"])
+
+    def apply_retention(self, dry_run: bool) -> dict[str, Any]:
+        return _erased(self._json("POST", "retention", "apply", dry_run=dry_run))
 
     def as_actor(self, **_: Any) -> NoReturn:
         raise ConfigurationError("through a server the token says who you are: Ledger.open(url, token=…, purpose=…)")
@@ -196,6 +224,10 @@ def _filters(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _timed(row: dict[str, Any]) -> dict[str, Any]:
     return row | {name: to_datetime(value) for name, value in row.items() if name.endswith("_at") and value}
+
+
+def _erased(result: dict[str, Any]) -> dict[str, Any]:
+    return result | {"erasures": list(map(_timed, result["erasures"]))}
 
 
 def _step(fields: dict[str, Any]) -> RecordedStep:

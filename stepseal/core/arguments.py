@@ -63,6 +63,7 @@ class Filters(TypedDict, total=False):
     step_type: Names
     stage: Names
     outcome: Names
+    subject: Names
     since: When | None
     until: When | None
 

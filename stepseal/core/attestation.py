@@ -5,6 +5,7 @@ A signature per step would cost more than sealing does.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -29,17 +30,23 @@ class _Attestation(msgspec.Struct, forbid_unknown_fields=True):
 _decode = msgspec.json.Decoder(_Attestation).decode
 
 
-def attest(bodies: Sequence[bytes], writer: str, signer: Signer, ledger: str) -> list[bytes]:
-    """Return the steps, each with a last field which says that `writer` wrote all the bytes before it."""
-    attested = []
+def attest(
+    bodies: Sequence[bytes], writer: str, signer: Signer, ledger: str, purpose: str | None = None
+) -> list[bytes]:
+    """Return the steps, each with a last field which says that `writer` wrote all the bytes before it.
+
+    Its `purpose` goes there too, and not among the step's fields, so that a retry for another purpose is no conflict.
+    """
+    steps = []
     for start in range(0, len(bodies), _BATCH_STEPS):
         batch = bodies[start : start + _BATCH_STEPS]
         root, proofs = _tree([merkle.leaf_hash(body) for body in batch])
-        note = sign_statement(signer, "writer", ledger, {"writer": writer, "size": len(batch), "root": b64(root)})
+        claims = {"writer": writer, "size": len(batch), "root": b64(root)} | ({"purpose": purpose} if purpose else {})
+        note = sign_statement(signer, "writer", ledger, claims)
         for index, body in enumerate(batch):
-            attested.append(b"%b%b%b}" % (body[:-1], _FIELD, dumps(_Attestation(note, index, proofs[index]))))
-            check_size(attested[-1])
-    return attested
+            steps.append(b"%b%b%b}" % (body[:-1], _FIELD, dumps(_Attestation(note, index, proofs[index]))))
+            check_size(steps[-1])
+    return steps
 
 
 def _tree(leaves: list[bytes]) -> tuple[bytes, list[list[bytes]]]:
@@ -55,16 +62,21 @@ def _tree(leaves: list[bytes]) -> tuple[bytes, list[list[bytes]]]:
     return merkle.node_hash(left, right), left_proofs + right_proofs
 
 
-def attested_writer(body: bytes, keyring: Keyring, index: int) -> str | None:
-    """The writer of the step in entry `index`, or None if nothing valid attests to one."""
+class Attested(NamedTuple):
+    writer: str | None = None
+    purpose: str | None = None
+
+
+def attested(body: bytes, keyring: Keyring, index: int) -> Attested:
+    """Who wrote the step in entry `index` and what for, as far as anything valid attests to it."""
     step, found, field = body.rpartition(_FIELD)
     if not found:
-        return None
+        return Attested()
     try:
         attestation = _decode(field[:-1])
         statement = read_statement(attestation.note)
     except (msgspec.DecodeError, IntegrityError):
-        return None
+        return Attested()
     match statement:
         case "writer", {"ledger": keyring.ledger, "writer": str(writer), "size": int(size), "root": root} if (
             keyring.key("attestation", index).signed(attestation.note)
@@ -72,5 +84,5 @@ def attested_writer(body: bytes, keyring: Keyring, index: int) -> str | None:
             leaf = merkle.leaf_hash(step + b"}")
             proven = merkle.root_from_proof(leaf, attestation.index, size, attestation.proof)
             if proven is not None and b64(proven) == root:
-                return writer
-    return None
+                return Attested(writer, purpose if type(purpose := statement[1].get("purpose")) is str else None)
+    return Attested()

@@ -18,7 +18,8 @@ ROLES: tuple[Role, ...] = get_args(Role)
 
 # The root key signs these, and every partition gets a copy, so that each verifies on its own.
 # The admin key signs every other type, into partition 0.
-ROOT_TYPES = frozenset({"genesis", "key", "resume"})
+ROOT_TYPES = frozenset({"genesis", "key", "resume", "upgrade"})
+FORMAT = 2
 
 
 def ledger_id(root_public_key: bytes) -> str:
@@ -68,6 +69,7 @@ class Keyring:
     keys: tuple[tuple[int, Role, Verifier], ...]  # Each with the index of the entry that authorised it.
     records: tuple[tuple[int, bytes], ...]  # Index and body of those entries: enough to build this again.
     max_step_bytes: int = MAX_STEP_BYTES  # The genesis names it only where it is smaller.
+    upgraded_at: int | None = None  # The entry after which format 2 holds; 0 if the genesis says so.
 
     @classmethod
     def from_genesis(cls, body: bytes) -> "Keyring":
@@ -75,11 +77,13 @@ class Keyring:
             genesis, _, _ = read_control(body)
             root, data = Verifier.parse(genesis.data["root"]), genesis.data
             keys = tuple((0, role, Verifier.parse(data["keys"][role])) for role in ROLES)
-            partitions, topic_id = int(data["partitions"]), data["steps_topic_id"]
+            # Format 2 renames a field, so that a version that knows only format 1 stops at the first entry.
+            upgraded_at, input_field = {1: (None, "steps_topic_id"), 2: (0, "input_id")}[data.get("format", 1)]
+            partitions, topic_id = int(data["partitions"]), data[input_field]
             limit = min(int(data.get("max_step_bytes", MAX_STEP_BYTES)), MAX_STEP_BYTES)
         except (IntegrityError, ValueError, KeyError, TypeError, AttributeError):
             raise IntegrityError("the genesis entry is missing or malformed") from None
-        keyring = cls(ledger_id(root.public_key), partitions, root, topic_id, 0, keys, ((0, body),), limit)
+        keyring = cls(ledger_id(root.public_key), partitions, root, topic_id, 0, keys, ((0, body),), limit, upgraded_at)
         if keyring.open_control(body, 0).type != "genesis":
             raise IntegrityError("the first entry is not a genesis")
         return keyring
@@ -97,12 +101,18 @@ class Keyring:
             key for since, held, key in reversed(self.keys) if held == role and (index is None or since < max(index, 1))
         )
 
+    def format(self, index: int | None = None) -> int:
+        """The format that entry `index` is in; by default, the next one."""
+        return 1 if self.upgraded_at is None or (index is not None and index < self.upgraded_at) else FORMAT
+
     def open_control(self, body: bytes, index: int) -> Control:
         """Check a record that is to be entry `index`."""
         control, ledger, note = read_control(body)
         by_root = control.type in ROOT_TYPES
         if not (self.root if by_root else self.key("admin", index)).signed(note):
-            raise IntegrityError(f"the control record is not signed by the {'root' if by_root else 'admin'} key")
+            # A reason is hashed, and format 1 took an upgrade for an admin record.
+            whose = "root" if by_root and (control.type != "upgrade" or self.format(index) > 1) else "admin"
+            raise IntegrityError(f"the control record is not signed by the {whose} key")
         if ledger != self.ledger:
             raise IntegrityError("the control record was signed for another ledger")
         return control
@@ -118,6 +128,8 @@ class Keyring:
         match control.type, control.data:
             case "resume", {"steps_topic_id": str(topic_id)}:
                 return replace(keyring, steps_topic_id=topic_id)
+            case "upgrade", {"format": 2}:
+                return keyring if self.format() == FORMAT else replace(keyring, upgraded_at=index)
             case "key", {"role": role, "key": str(key)} if role in ROLES:
                 try:
                     return replace(keyring, keys=(*self.keys, (index, role, Verifier.parse(key))))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.identity import APPROVER
+from stepseal.core.recorded import ERASED_TYPE
 from stepseal.core.results.administration import Decision
 from stepseal.core.statement import sign_statement
 from stepseal.core.step import StepType
@@ -57,7 +58,7 @@ def decision_step(decided: RecordedStep, approver: str, verdict: str, reason: st
 
 def read_decision(step: RecordedStep, decided: RecordedStep | None) -> Decision:
     """What a `human_decision` step says, and whether it is proven. `decided` is the earlier step that it names."""
-    said = step.content if isinstance(step.content, dict) else {}
+    said = step.content if isinstance(step.content, dict) else {"decision": ERASED_TYPE} if step.erased else {}
     attested = step.attested_by or ""
     problem = None
     if attested.startswith(APPROVER):
@@ -87,7 +88,7 @@ def human_decisions(steps: Sequence[RecordedStep]) -> list[Decision]:
     decided: set[str | None] = set()
     found = []
     for step in steps:
-        if step.step_type == StepType.HUMAN_DECISION:
+        if step.step_type == StepType.HUMAN_DECISION or (step.erased and step.parent_id):
             decision = read_decision(step, earlier.get(step.parent_id))
             if decision["attributed"]:
                 if decision["decided_hash"] in decided:

@@ -7,11 +7,10 @@ import msgspec
 
 from stepseal.core.errors import IntegrityError
 
-FORMAT = 1
-
 Kind = Literal["genesis", "step", "rejected", "conflict", "control"]
 Outcome = Literal["sealed", "duplicate", "conflict", "rejected"]
-BodyState = Literal["present", "withheld", "altered"]
+BodyState = Literal["present", "withheld", "erased", "altered"]
+ERASABLE = ("step", "conflict", "rejected")
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -48,7 +47,7 @@ def parse_header(raw: bytes) -> Header:
     try:
         return _decode_header(raw)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise IntegrityError(f"an entry's header is not format {FORMAT}: {error}") from None
+        raise IntegrityError(f"an entry's header is not format 1: {error}") from None
 
 
 def body_hash(body: bytes) -> str:
@@ -78,14 +77,18 @@ def check_link(header: Header, length: int, head: str | None) -> Break | None:
     return None
 
 
-def body_state(header: Header, body: bytes | None) -> BodyState:
-    """Every reader of a stored body asks this, and nothing else compares a body with its header."""
-    if body is None:
-        return "withheld"
-    return "present" if sha256(body).hexdigest() == header.body_sha256 else "altered"
+def body_state(header: Header, body: bytes | None, erased: object = False) -> BodyState:
+    """Every reader of a stored body asks this, and nothing else compares a body with its header.
+
+    `erased` is whether an erasure covers the entry. Its body then counts as gone, even where it is still stored.
+    """
+    if body is not None and (body or not erased) and sha256(body).hexdigest() != header.body_sha256:
+        return "altered"
+    return "erased" if erased else "withheld" if body is None else "present"
 
 
-def check_body(header: Header, body: bytes | None) -> Break | None:
-    if body_state(header, body) == "altered":
-        return Break(header.step_number or 0, "its content was altered", header.body_sha256, body_hash(body or b""))
+def check_body(header: Header, body: bytes | None, erased: object = False) -> Break | None:
+    if body_state(header, body, erased) == "altered":
+        what = "its content was altered" if body else "its content was removed, and no erasure covers it"
+        return Break(header.step_number or 0, what, header.body_sha256, body_hash(body or b""))
     return None

@@ -65,6 +65,12 @@ class ConsentRequired(AccessDenied):
     code = "consent_required"
 
 
+class Held(StepsealError):
+    """A hold keeps some of what was to be erased. Nothing was erased."""
+
+    code = "held"
+
+
 class AlreadyDecided(StepsealError):
     """A person has decided this step, and that is final."""
 

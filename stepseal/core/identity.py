@@ -25,6 +25,7 @@ API_KEY_PREFIX = "stepseal_"
 # Attestations that no principal can earn by writing: a person's decision, and the ledger's own records.
 APPROVER = "approver:"
 RESERVED = "stepseal:"
+ERASED = f"{RESERVED}erased:"  # Starts the label that stands in for an erased step's subject.
 ACCESS = f"{RESERVED}access"  # The writer of the access log, and the start of its sessions' ids.
 
 

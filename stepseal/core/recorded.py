@@ -7,9 +7,10 @@ from typing import Any, cast
 
 from pydantic import Field
 
-from stepseal.core.attestation import attested_writer
+from stepseal.core.attestation import attested
 from stepseal.core.control import Keyring
 from stepseal.core.entry import Break, Entry, Header, check_body, check_link
+from stepseal.core.erasure import NO_ERASURES, Effect, Erasure, Erasures
 from stepseal.core.errors import IntegrityError, InvalidInput
 from stepseal.core.ids import audit_id
 from stepseal.core.merkle import leaf_hash
@@ -18,18 +19,20 @@ from stepseal.core.signatures import documented
 from stepseal.core.step import Step, StepType, check_step, parse_object
 from stepseal.core.values import from_micros, jsonable, parse_time
 
+ERASED_TYPE = "erased"
 _STEP_FIELDS = frozenset(Step.model_fields)
 # Every field is given, since pydantic takes longer to fill in a default than we take to verify a step.
 _BLANK: dict[str, Any] = dict.fromkeys(Step.model_fields) | {"agent_id": "", "step_type": "", "attested_by": None}
+_BLANK |= {"erased": False, "erased_at": None, "erased_by": None}
 _TYPES = {member.value: member for member in StepType}
 
 
 class RecordedStep(Step):
-    """A step as sealed. If its bytes were altered or withheld, only the header's fields are set.
+    """A step as sealed. If its bytes were altered, withheld or erased, only the header's fields are set.
 
     Beside the fields of `Step` it has its `step_number` and `audit_id`, its `hash` and the `prev_hash` of the step
     before it, the log's `received_at`, the writer that it is `attested_by`, whether it is `verified`, and the
-    sealed `body`.
+    sealed `body`. An `erased` step has the type "erased", and says when and by whom in `erased_at` and `erased_by`.
     """
 
     step_id: str
@@ -42,6 +45,9 @@ class RecordedStep(Step):
     received_at: datetime
     attested_by: str | None = None
     verified: bool
+    erased: bool = False
+    erased_at: datetime | None = None
+    erased_by: str | None = None
     body: bytes | None = Field(default=None, exclude=True, repr=False)
 
     def to_dict(self) -> StepData:
@@ -49,11 +55,26 @@ class RecordedStep(Step):
         return cast(StepData, {name: jsonable(value) for name, value in self if name != "body"})
 
 
-def recorded_step(header: Header, raw_header: bytes, body: bytes | None, keyring: Keyring) -> RecordedStep:
+def erased_fields(header: Header, erasure: Erasure) -> dict[str, Any]:
+    """What an erased step shows, in Python and in SQL."""
+    effect = erasure.section.effects.get(header.index) or Effect()
+    said = {"erasure": erasure.number, "erased_at": erasure.erased_at.isoformat(), "erased_by": erasure.order.by}
+    said |= {"reason": erasure.order.reason} | ({"outdates": jsonable(effect.outdates)} if effect.outdates else {})
+    label = erasure.label(header.index)
+    return {"step_type": ERASED_TYPE, "metadata": said, "parent_id": effect.decided, "classification": label}
+
+
+def recorded_step(
+    header: Header, raw_header: bytes, body: bytes | None, keyring: Keyring, erasure: Erasure | None = None
+) -> RecordedStep:
     """`body` must already have been checked against the header."""
     received_at = from_micros(header.received_ms * 1000)
     fields: dict[str, Any] = _BLANK | {"metadata": {}, "created_at": received_at}
-    if body is not None:
+    if erasure:
+        fields |= erased_fields(header, erasure)
+        fields |= {"erased": True, "erased_at": erasure.erased_at, "erased_by": erasure.order.by}
+        body = None
+    elif body is not None:
         published = parse_object(body)
         check_step(published)
         if published["session_id"] != header.session_id:
@@ -65,7 +86,8 @@ def recorded_step(header: Header, raw_header: bytes, body: bytes | None, keyring
             fields["created_at"] = from_micros(published["logged_at"])
         step_type = fields["step_type"].lower()
         fields["step_type"] = _TYPES.get(step_type, step_type)
-        fields["attested_by"] = attested_writer(body, keyring, header.index)
+        fields["attested_by"], purpose = attested(body, keyring, header.index)
+        fields["purpose"] = fields["purpose"] or purpose
     fields.update(session_id=header.session_id, step_id=header.step_id, step_number=header.step_number)
     return RecordedStep.model_construct(
         **fields,
@@ -136,9 +158,19 @@ class Trace:
         }
 
 
-def require_valid(trace: Trace) -> Trace:
+def require_intact(trace: Trace) -> Trace:
     if not trace.chain_valid:
         raise IntegrityError(f"session {trace.session_id!r} is broken at {trace.problem}")
+    return trace
+
+
+def require_valid(trace: Trace) -> Trace:
+    """For running a session again, or comparing it, which takes every step."""
+    if step := next((step for step in require_intact(trace).steps if step.erased), None):
+        raise InvalidInput(
+            f"session {trace.session_id!r} can't be run again or compared: step {step.step_number} was erased "
+            f"on {step.erased_at:%Y-%m-%d} by {step.erased_by}"
+        )
     return trace
 
 
@@ -151,7 +183,12 @@ def broken(trace: Trace, at: Break) -> Trace:
     return Trace(trace.session_id, trace.steps[:index] + unverified, index, at.expected, at.actual, str(at))
 
 
-def follow_chain(session_id: str, links: Sequence[tuple[Header, bytes, bytes | None]], keyring: Keyring) -> Trace:
+def follow_chain(
+    session_id: str,
+    links: Sequence[tuple[Header, bytes, bytes | None]],
+    keyring: Keyring,
+    erasures: Erasures = NO_ERASURES,
+) -> Trace:
     """Check a session's steps, each given as header, header bytes and body (None if withheld)."""
     steps: list[RecordedStep] = []
     first: Break | None = None
@@ -159,10 +196,10 @@ def follow_chain(session_id: str, links: Sequence[tuple[Header, bytes, bytes | N
         found = check_link(header, length, steps[-1].hash if steps else None)
         if header.kind != "step" or header.session_id != session_id:
             found, body = Break(length + 1, "the entry is not a step of this session"), None
-        if altered := check_body(header, body):
-            found, body = found or altered, None
+        if altered := check_body(header, body, erasure := erasures.covering(header)):
+            found, body, erasure = found or altered, None, None
         try:
-            steps.append(recorded_step(header, raw_header, body, keyring))
+            steps.append(recorded_step(header, raw_header, body, keyring, erasure))
         except InvalidInput as error:
             found = found or Break(length + 1, f"what was sealed is not a valid step: {error}")
             steps.append(recorded_step(header, raw_header, None, keyring))
@@ -177,6 +214,7 @@ class RecordedEntry:
 
     `index` is its place in its `partition`. `kind` is genesis, step, control, conflict or rejected; the last two
     have a `reason`. `header` and `body` are the sealed bytes, `hash` is the header's, and `step` is the body as read.
+    The body of an `erased` entry is empty.
     """
 
     position: str
@@ -189,10 +227,13 @@ class RecordedEntry:
     step: RecordedStep | None
     header: bytes
     body: bytes
+    erased: bool = False
 
 
-def recorded_entry(position: str, header: Header, entry: Entry, keyring: Keyring) -> RecordedEntry:
-    step = recorded_step(header, entry.header, entry.body, keyring) if header.kind == "step" else None
+def recorded_entry(
+    position: str, header: Header, entry: Entry, keyring: Keyring, erasure: Erasure | None
+) -> RecordedEntry:
+    step = recorded_step(header, entry.header, entry.body, keyring, erasure) if header.kind == "step" else None
     return RecordedEntry(
         position=position,
         partition=header.partition,
@@ -203,5 +244,6 @@ def recorded_entry(position: str, header: Header, entry: Entry, keyring: Keyring
         reason=header.reason,
         step=step,
         header=entry.header,
-        body=entry.body,
+        body=b"" if erasure else entry.body,
+        erased=erasure is not None,
     )

@@ -96,7 +96,7 @@ class EmbeddedLog:
 
     def mend_cache(self) -> None:
         """Derive the writers' cache again, unless it is sound and agrees with the log."""
-        with self._lock, self._connection() as db:
+        with self._lock, self.connection() as db:
             self.close()
             db.execute("BEGIN IMMEDIATE")
             state = SequencerState(db)
@@ -117,7 +117,7 @@ class EmbeddedLog:
         return self._keyring
 
     def ends(self) -> list[int]:
-        with self._connection() as db:
+        with self.connection() as db:
             return [db.execute("SELECT coalesce(max(size), 0) FROM checkpoints").fetchone()[0]]
 
     def input_ends(self) -> list[int]:
@@ -127,17 +127,17 @@ class EmbeddedLog:
         return 0
 
     def read(self, partition: int, position: int = 0) -> Iterator[Run]:
-        with self._connection() as db:
+        with self.connection() as db:
             yield from _runs(db, position)
 
     def stored(self, indexes: Sequence[int]) -> list[Entry | None]:
-        with self._connection() as db:
+        with self.connection() as db:
             rows = (db.execute(f"{_ENTRY} WHERE entry_index = ?", [index]).fetchone() for index in indexes)
             return [row and Entry(row[0] or b"", row[1] or b"") for row in rows]
 
     def session_length(self, session_id: str) -> int:
         """As the writers know it, if their cache is there."""
-        with self._connection() as db, suppress(sqlite3.OperationalError, ValueError):
+        with self.connection() as db, suppress(sqlite3.OperationalError, ValueError):
             if head := SequencerState(db).last_head(session_id):
                 return head.length
         return 0
@@ -169,7 +169,7 @@ class EmbeddedLog:
         return sqlite3.connect(uri, self._timeout_s, isolation_level=None, check_same_thread=False, uri=True)
 
     @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
+    def connection(self) -> Iterator[sqlite3.Connection]:
         try:
             with closing(self._connect()) as db:
                 yield db

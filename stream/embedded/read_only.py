@@ -23,10 +23,10 @@ class ReadOnlyLog(EmbeddedLog):
         return super()._connect(access if self._version() is None else "immutable=1")
 
     @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
+    def connection(self) -> Iterator[sqlite3.Connection]:
         before = self._version()
         try:
-            with super()._connection() as db:
+            with super().connection() as db:
                 yield db
         except Exception:
             self._check_unchanged(before)

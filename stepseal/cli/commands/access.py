@@ -8,6 +8,7 @@ import typer
 
 from stepseal import InvalidInput
 from stepseal.cli import shell
+from stepseal.cli.commands import forgetting
 from stepseal.core.step import parse_object
 from stepseal.core.text import as_line
 from stepseal.core.times import typed_time
@@ -25,6 +26,7 @@ _GRANT_COLUMNS = ("grant_id", "subject_id", "grantee", "operations", "purpose", 
 
 
 def register(app: typer.Typer) -> None:
+    forgetting.register(app)
     for command in (reclassify, access_log):
         app.command(rich_help_panel=shell.ACCESS)(command)
     app.command(rich_help_panel=shell.READ)(state)
@@ -65,10 +67,11 @@ def revoke_key(
 
 @grants.command("create")
 def create_grant(
-    subject: Annotated[str, typer.Option(help="Whose data it is.")],
     grantee: Annotated[str, typer.Option(help="The name of a key, or of an OIDC user.")],
     operation: Annotated[list[str], typer.Option(metavar="NAME", help="ingest, query or replay. May be repeated.")],
     purpose: Annotated[str, typer.Option(help="The grantee must state exactly this.")],
+    subject: Annotated[str | None, typer.Option(help="Whose data it is.")] = None,
+    all_subjects: Annotated[bool, typer.Option("--all-subjects", help="In place of --subject: everyone's.")] = False,
     max_classification: Annotated[str, typer.Option(help=_LEVELS)] = "internal",
     starts: Annotated[str | None, typer.Option(help="A date or time. Default: now.")] = None,
     expires: Annotated[str | None, typer.Option(help="A date, a time, or 30d from now. Default: never.")] = None,
@@ -80,6 +83,7 @@ def create_grant(
     with shell.open_ledger(ledger, create=True) as opened:
         grant = opened.grant(
             subject_id=subject,
+            all_subjects=all_subjects,
             grantee=grantee,
             operations=operation,
             purpose=purpose,
@@ -100,7 +104,10 @@ def list_grants(
 ) -> None:
     """Show grants, and whether each is active."""
     with shell.open_ledger(ledger) as opened:
-        _print(opened.grants(subject_id=subject, grantee=grantee), as_json, *_GRANT_COLUMNS, "status")
+        rows: Sequence[Mapping[str, Any]] = opened.grants(subject_id=subject, grantee=grantee)
+    if not as_json:
+        rows = [{**row, "subject_id": row["subject_id"] or "(all subjects)"} for row in rows]
+    _print(rows, as_json, *_GRANT_COLUMNS, "status")
 
 
 @grants.command("revoke")

@@ -53,7 +53,7 @@ class GrantRow(TypedDict):
     """`status` is "active", "not_started", "expired" or "revoked"."""
 
     grant_id: str
-    subject_id: str
+    subject_id: str | None
     grantee: str
     operations: list[str]
     purpose: str
@@ -62,6 +62,7 @@ class GrantRow(TypedDict):
     expires_at: datetime | None
     revoked_at: datetime | None
     status: str
+    all_subjects: bool
 
 
 class State(TypedDict):

@@ -1,6 +1,6 @@
 """Evidence, reports and checks."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from stepseal.core.results.administration import Decision
 from stepseal.core.results.steps import StepData
@@ -22,6 +22,7 @@ class Evidence(TypedDict):
     unsalted_withheld_steps: list[int]
     keys: list[ProvenEntry]
     entries: list[ProvenEntry]
+    erasures: NotRequired[list[ProvenEntry]]
 
 
 class Integrity(TypedDict):
@@ -95,6 +96,7 @@ class VerificationData(TypedDict):
     partitions: list[PartitionData]
     problems: list[ProblemData]
     problem_count: int
+    erased: int
 
 
 class EvidenceCheckData(TypedDict):
@@ -104,6 +106,7 @@ class EvidenceCheckData(TypedDict):
     session_id: str | None
     steps: int
     withheld: list[int]
+    erased: list[int]
     decisions: list[Decision]
     key: str | None
     key_from_evidence: bool

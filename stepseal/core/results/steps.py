@@ -37,6 +37,9 @@ class StepData(TypedDict):
     received_at: str
     attested_by: str | None
     verified: bool
+    erased: bool
+    erased_at: str | None
+    erased_by: str | None
 
 
 class TraceData(TypedDict):
@@ -68,6 +71,7 @@ class SessionRow(TypedDict):
     ended: bool
     outcome: str | None
     head_hash: str
+    erased_count: int
 
 
 class Hit(TypedDict):

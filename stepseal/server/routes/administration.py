@@ -36,7 +36,7 @@ def decide(actor: Caller, audit_id: str, new: schemas.NewDecision) -> Response:
 
 @admin.get("/keys", response_model=schemas.Page)
 def list_keys(actor: Caller, asked: Annotated[schemas.Paging, Query()]) -> Response:
-    return _sliced(asked, actor.api_keys())
+    return sliced(asked, actor.api_keys())
 
 
 @admin.post("/keys", response_model=schemas.Token)
@@ -52,7 +52,7 @@ def revoke_key(actor: Caller, key: str) -> None:
 
 @admin.get("/grants", response_model=schemas.Page)
 def list_grants(actor: Caller, asked: Annotated[schemas.GrantListing, Query()]) -> Response:
-    return _sliced(asked, actor.grants(subject_id=asked.subject_id, grantee=asked.grantee))
+    return sliced(asked, actor.grants(subject_id=asked.subject_id, grantee=asked.grantee))
 
 
 @admin.post("/grants", response_model=dict[str, Any])
@@ -77,5 +77,5 @@ def access_log(actor: Caller, asked: Annotated[schemas.AccessListing, Query()]) 
     return page(asked, actor.access_log, subject_id=asked.subject_id)
 
 
-def _sliced(paging: schemas.Paging, rows: Sequence[object]) -> Response:
+def sliced(paging: schemas.Paging, rows: Sequence[object]) -> Response:
     return page(paging, lambda limit, offset: rows[offset : offset + limit])

@@ -1,8 +1,13 @@
 """What `Ledger`'s methods do on a local ledger. Each is a function of a view, with the method's name and arguments."""
 
+import time
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
+
+from stepseal.backend.view import View
+from stepseal.core.errors import IntegrityError
 
 # By module. One is loaded on first use, because DuckDB and Arrow take longer to import than most operations do.
 OPERATIONS = {
@@ -14,11 +19,41 @@ OPERATIONS = {
     "approvals": ("approvals", "decision", "decide"),
     "administration": ("create_api_key", "revoke_api_key", "api_keys", "grant", "revoke_grant", "grants", "reclassify"),
     "subjects": ("current_state", "access_log"),
+    "forgetting": (
+        "erase",
+        "erasures",
+        "hold",
+        "release_hold",
+        "holds",
+        "upgrade",
+        "set_retention",
+        "retention",
+        "apply_retention",
+    ),
     "upkeep": ("status", "rebuild"),
+}
+_REPEATABLE = {
+    *("replay", "replay_session", "verify", "evidence", "report", "query", "sessions", "flags", "analyze", "search"),
+    *("approvals", "decision", "current_state", "access_log"),
 }
 _MODULES = {name: module for module, names in OPERATIONS.items() for name in names}
 
 
 def operation(name: str) -> Callable[..., Any]:
     found: Callable[..., Any] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
-    return found
+    return partial(_outlasting_erasures, found) if name in _REPEATABLE else found
+
+
+def _outlasting_erasures(read: Callable[..., Any], view: View, **arguments: Any) -> Any:
+    """A read that an erasure overtakes finds its files gone or a body missing, which must not pass for tampering."""
+    while True:
+        began = time.time()
+        try:
+            result = read(view, **arguments)
+        except IntegrityError:
+            if not view.backend.erased_since(began):
+                raise
+        else:
+            faulty = not getattr(result, "chain_valid", True) or not getattr(result, "ok", True)
+            if not (faulty and view.backend.erased_since(began)):
+                return result

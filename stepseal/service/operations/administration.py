@@ -1,5 +1,6 @@
 """Credentials, consent and classification."""
 
+import logging
 import secrets
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
@@ -12,6 +13,8 @@ from stepseal.core.errors import InvalidInput, NotFound
 from stepseal.core.identity import API_KEY_PREFIX, ROLES, check_name, check_text, choose, token_hash
 from stepseal.core.policy import OPERATIONS, Policy, classification_named
 from stepseal.core.values import to_datetime
+
+logger = logging.getLogger(__name__)
 
 
 def create_api_key(view: View, name: str, roles: str | Iterable[str]) -> str:
@@ -36,7 +39,8 @@ def api_keys(view: View) -> list[dict[str, Any]]:
 
 def grant(
     view: View,
-    subject_id: str,
+    subject_id: str | None,
+    all_subjects: bool,
     grantee: str,
     operations: str | Iterable[str],
     purpose: str,
@@ -45,6 +49,10 @@ def grant(
     expires_at: datetime | str | None,
     grant_id: str | None,
 ) -> dict[str, Any]:
+    if (subject_id is None) != (all_subjects is True):
+        raise InvalidInput("a grant names one subject, or says that it is for all subjects")
+    if subject_id == "*":
+        logger.warning("this grant is for one subject whose id is *; --all-subjects makes one for every subject")
     now = datetime.now(UTC)
     start = now if starts_at is None else to_datetime(starts_at)
     expiry = None if expires_at is None else to_datetime(expires_at)
@@ -58,7 +66,7 @@ def grant(
 
     grant = {
         "grant_id": grant_id,
-        "subject_id": check_text("a subject id", subject_id),
+        "subject_id": None if subject_id is None else check_text("a subject id", subject_id),
         "grantee": check_name(grantee),
         "operations": choose("operations", operations, OPERATIONS),
         "purpose": check_text("a purpose", purpose),
@@ -66,7 +74,7 @@ def grant(
         "starts_at": start,
         "expires_at": expiry,
     }
-    return _administer(view, "grant", grant, check).grants[grant_id].to_dict(now)
+    return _administer(view, "grant_to_all" if all_subjects else "grant", grant, check).grants[grant_id].to_dict(now)
 
 
 def revoke_grant(view: View, grant_id: str) -> dict[str, Any]:
@@ -80,7 +88,9 @@ def revoke_grant(view: View, grant_id: str) -> dict[str, Any]:
 def grants(view: View, subject_id: str | None, grantee: str | None) -> list[dict[str, Any]]:
     now, every = datetime.now(UTC), list(view.backend.records.policy().grants.values())
     return [
-        each.to_dict(now) for each in every if subject_id in (None, each.subject_id) and grantee in (None, each.grantee)
+        each.to_dict(now)
+        for each in every
+        if (subject_id is None or each.subject_id in (None, subject_id)) and grantee in (None, each.grantee)
     ]
 
 

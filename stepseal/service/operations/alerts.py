@@ -11,8 +11,9 @@ from stepseal.backend.database import connect, filtered
 from stepseal.backend.view import View
 from stepseal.core.arguments import Progress
 from stepseal.core.errors import InvalidInput, LogUnavailable
-from stepseal.projections.alerts.outbox import Alerts
+from stepseal.projections.alerts.outbox import Alerts, forget_alerts
 from stepseal.projections.alerts.webhook import Webhook
+from stepseal.projections.store.manifest import erasure_count
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ def watch(
             failures = []
             try:
                 snapshots = backend.snapshots()
+                forget_alerts(state, erasures := erasure_count(snapshots))
                 with filtered(view, filters, "steps sessions flags") as (db, chosen):
                     alerts.collect_findings(db, snapshots, chosen, settle_s, looked_for)
                 for name, sql in rules.items():
@@ -49,6 +51,9 @@ def watch(
                             alerts.collect_rule(db, snapshots, name, sql)
                     except InvalidInput as error:  # An agent's data can break a rule; that silences no other.
                         failures.append(str(error))
+                if (since := erasure_count(backend.snapshots())) > erasures:  # This round may have read what went.
+                    forget_alerts(state, since, again=True)
+                    continue
             except LogUnavailable as error:
                 if once:
                     raise

@@ -12,7 +12,7 @@ from stepseal.core.errors import AlreadyDecided, IntegrityError, InvalidInput
 from stepseal.core.identity import APPROVER
 from stepseal.core.ids import audit_id as make_audit_id
 from stepseal.core.policy import Labels
-from stepseal.core.recorded import RecordedStep
+from stepseal.core.recorded import ERASED_TYPE, RecordedStep
 from stepseal.core.redaction import redact_value
 from stepseal.core.results.administration import Decision
 from stepseal.core.step import StepType
@@ -62,14 +62,22 @@ def decide(view: View, audit_id: str, decision: str, reason: str | None, value: 
 
 
 def _decision_on(view: View, decided: RecordedStep) -> Decision | None:
+    if decided.erased:
+        raise InvalidInput(f"the step was erased on {decided.erased_at:%Y-%m-%d}, so there is nothing to decide")
     if decided.step_type not in DECIDABLE:
         raise InvalidInput("only a recommendation or an escalation waits for a decision")
     rows = view.snapshot_of(decided.session_id).session_rows(decided.session_id)
     for row in rows.select(["kind", "step_type", "parent_id", "attested_by", "step_id"]).to_pylist():
-        answers = row["step_type"] == StepType.HUMAN_DECISION and row["parent_id"] == decided.step_id
-        if answers and row["kind"] == "step" and (row["attested_by"] or "").startswith(APPROVER):
+        by_a_person = row["step_type"] == StepType.HUMAN_DECISION and (row["attested_by"] or "").startswith(APPROVER)
+        if (
+            row["kind"] == "step"
+            and row["parent_id"] == decided.step_id
+            and (by_a_person or row["step_type"] == ERASED_TYPE)
+        ):
             # The columns only say where to look.
             step = replay(view, make_audit_id(decided.session_id, row["step_id"]))
-            if (found := read_decision(step, decided))["attributed"]:
+            if (found := read_decision(step, decided))["attributed"] or (
+                step.erased and step.parent_id == decided.step_id
+            ):
                 return found
     return None

@@ -15,7 +15,7 @@ from stepseal.backend.view import View
 from stepseal.core.arguments import Progress
 from stepseal.core.control import ROLES, Role
 from stepseal.core.errors import IntegrityError, InvalidInput
-from stepseal.core.recorded import require_valid
+from stepseal.core.recorded import require_intact
 from stepseal.core.results.proofs import Evidence, Report
 
 
@@ -48,7 +48,7 @@ def evidence(view: View, session_id: str, withhold: Collection[int]) -> Evidence
     # A projection of an earlier time may stop short of its checkpoint, so it can't vouch for a length.
     current = snapshot.manifest.as_of_ms is None
     attester = view.backend.keys.find(snapshot.tip.keyring.key("attestation")) if current else None
-    return make_evidence(snapshot, require_valid(trace).session_id, stored, withhold, attester)
+    return make_evidence(snapshot, require_intact(trace).session_id, stored, withhold, attester)
 
 
 def report(view: View, session_id: str) -> Report:

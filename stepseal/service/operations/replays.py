@@ -11,4 +11,4 @@ __all__ = ["entries", "replay", "replay_session"]
 
 
 def entries(view: View, after: str | None) -> Iterator[RecordedEntry]:
-    return feed.entries(view.backend.log, view.snapshots(), after)
+    return feed.entries(view.backend.log, view.snapshots(), after, lambda each: view.snapshots([each])[0].erasures)

@@ -15,6 +15,7 @@ from stepseal.projections.sql.filters import page
 _FACTS = "SELECT * FROM subject_facts WHERE subject_id = ? ORDER BY key"
 _ACCESSES = (
     "SELECT * FROM access_log WHERE $subject::VARCHAR IS NULL OR list_contains(subjects, $subject) "
+    "OR (action = 'sql' AND event = 'read') "  # SQL sees every subject.
     "ORDER BY session_id DESC, step_number DESC LIMIT $limit OFFSET $offset"
 )
 

@@ -1,6 +1,7 @@
 """How a ledger is running, and making its projection again."""
 
 import time
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,9 @@ def rebuild(view: View, into: str | Path | None, as_of: datetime | str | None, p
         raise InvalidInput("a projection as of an earlier time needs a folder of its own: give --into")
     as_of_ms = None if as_of is None else to_micros(to_datetime(as_of)) // 1000
     backend.await_sealing()
+    if folder != own:
+        with suppress(OSError):  # An auditor's copy is read-only, and nothing can be erased there.
+            backend.other_projections(add=folder)
     snapshots = Projection(backend.log, folder, backend.settings.grace_s).rebuild(as_of_ms, progress)
     if folder == own:
         backend.upkeep.mend()

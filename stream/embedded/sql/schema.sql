@@ -1,4 +1,5 @@
 PRAGMA page_size = 16384;  -- Steps are large rows: this takes fewer writes, and wastes less of each page.
+PRAGMA auto_vacuum = INCREMENTAL;  -- So that removing bodies can give their space back.
 
 CREATE TABLE entries (entry_index INTEGER PRIMARY KEY, header BLOB NOT NULL, body BLOB NOT NULL);
 CREATE TABLE checkpoints (size INTEGER PRIMARY KEY, next_offset INTEGER NOT NULL, note TEXT NOT NULL);

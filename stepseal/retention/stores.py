@@ -1,0 +1,106 @@
+"""The one list of places that hold content, and how erased content leaves each.
+
+A test fails if the source writes a file that no store here accounts for.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from stepseal.backend.branch import STEPS, branch_folder
+from stepseal.backend.parts import Backend
+from stepseal.core.errors import NotFound
+from stepseal.projections.alerts.outbox import forget_alerts
+from stepseal.projections.branches.folder import Stored
+from stepseal.projections.search.semantic import forget_vectors
+from stepseal.projections.search.word_index import WordIndex
+from stepseal.projections.store.manifest import Snapshot, erasure_count
+from stepseal.projections.store.projection import Projection
+from stepseal.stream.removal import Pending
+
+Snapshots = Sequence[Snapshot]
+
+
+class Store(NamedTuple):
+    name: str
+    writers: tuple[str, ...]  # The modules that write it.
+    clean: Callable[[Backend, Snapshots], Pending | None]  # Safe to repeat, and quick when there is nothing to do.
+
+
+def _log(backend: Backend, snapshots: Snapshots) -> Pending:
+    return backend.removal.remove([snapshot.erasures for snapshot in snapshots])
+
+
+def _projection(backend: Backend, snapshots: Snapshots) -> None:
+    backend.projection.purge()
+
+
+def _word_index(backend: Backend, snapshots: Snapshots) -> None:
+    for snapshot in snapshots:
+        WordIndex(snapshot, backend.settings.grace_s).forget()
+
+
+def _vectors(backend: Backend, snapshots: Snapshots) -> None:
+    forget_vectors(backend.projection.folder, snapshots)
+
+
+def _other_projections(backend: Backend, snapshots: Snapshots) -> None:
+    for folder in backend.other_projections():
+        projection = Projection(backend.log, folder, backend.settings.grace_s)
+        if erasure_count(projection.snapshots()) < erasure_count(snapshots):
+            projection.catch_up()
+        projection.purge()
+        forget_vectors(folder, theirs := projection.snapshots())
+        for snapshot in theirs:
+            WordIndex(snapshot, backend.settings.grace_s).forget()
+
+
+def _alerts(backend: Backend, snapshots: Snapshots) -> None:
+    for path in backend.local_folder("watch").glob("*.sqlite"):
+        forget_alerts(path, erasure_count(snapshots))
+
+
+def written_branches(backend: Backend) -> list[Stored]:
+    """A table or a fork there may be a copy of any step, and nothing records of which."""
+    folder = branch_folder(backend)
+    return [branch for branch in folder.live() if branch.tables or (folder.path(branch) / STEPS).exists()]
+
+
+def _branches(backend: Backend, snapshots: Snapshots) -> Pending:
+    """Retention runs every day, so it lets a branch live out its time. Any other erasure discards it."""
+    pending, folder = Pending(), branch_folder(backend)
+    for branch in written_branches(backend):
+        since = [
+            each
+            for snapshot in snapshots
+            for each in snapshot.erasures.records
+            if each.header.index >= branch.sizes[snapshot.partition]
+        ]
+        if all(each.order.retention for each in since):
+            pending |= {each.number: f"the branch {branch.name!r} has not expired yet" for each in since}
+        else:
+            with suppress(NotFound), folder.held(branch) as held:
+                folder.remove(held)
+    return pending
+
+
+def _spool(backend: Backend, snapshots: Snapshots) -> Pending:
+    """It is emptied only by delivery, since its steps are nowhere else. An erased one is then dropped as a repeat."""
+    root, oldest = backend.settings.spool, float("inf")
+    for path in (*root.rglob("*.steps"), *root.rglob("*.damaged"), *root.rglob("*.refused")) if root else ():
+        with suppress(FileNotFoundError):
+            oldest = min(oldest, path.stat().st_mtime) if path.is_file() else oldest
+    why = f"{root} has older, undelivered steps: open the ledger to send them, and delete any *.damaged or *.refused"
+    return {each.number: why for each in snapshots[0].erasures.records if oldest <= each.erased_at.timestamp()}
+
+
+STORES = (
+    Store("projection", ("projections.store.segments", "projections.store.erasing"), _projection),
+    Store("log", ("stream.embedded.log", "stream.state", "stream.sealer"), _log),
+    Store("word index", ("projections.search.postings", "projections.search.word_index"), _word_index),
+    Store("vectors", ("projections.search.semantic",), _vectors),
+    Store("other projections", (), _other_projections),
+    Store("branches", ("projections.branches.folder",), _branches),
+    Store("alerts", ("projections.alerts.outbox",), _alerts),
+    Store("spool", ("producers.publishers.spool",), _spool),
+)
