@@ -12,6 +12,8 @@ from stepseal.producers.dialects.steps import Draft
 from stepseal.producers.otlp.history import mark
 
 SLACK_S = 1  # Both are timed by the agent's clock, but not at the same instant.
+FIELDS = ("session_id", "step_type", "content", "name", "tool_call_id", "input", "error", "metrics")
+"""What `heard` reads."""
 _NO_CALL = dict.fromkeys(("name", "input", "tool_call_id"))
 _TOOL_STEPS = ("tool_call", "tool_result")
 

@@ -5,15 +5,18 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from stepseal.core.errors import ConfigurationError, ConsentRequired, InvalidInput, StepsealError
+from stepseal.core.redaction import redact_fields
+from stepseal.core.values import jsonable_fields
 from stepseal.producers.dialects.steps import Draft
 from stepseal.producers.otlp import echoes
 from stepseal.producers.otlp.releaser import Releaser
 from stepseal.producers.otlp.spans import Span, read_spans
 from stepseal.producers.otlp.staging import MEMORY, Staging
+from stepseal.producers.recorder.session import Session, current_writer
 
 try:
     from opentelemetry.sdk.trace import ReadableSpan, export
@@ -30,7 +33,7 @@ _SEALED_KEYS = "SELECT idempotency_key FROM steps WHERE session_id = ? AND idemp
 class _Ledger(Protocol):
     def log_steps(self, steps: list[Draft], /) -> object: ...
 
-    def flush(self) -> None: ...
+    def session(self, session_id: str, agent_id: str, /) -> Session: ...
 
     def query(self, sql: str, parameters: list[Any], /) -> list[dict[str, Any]]: ...
 
@@ -51,6 +54,11 @@ class SpanExporter(export.SpanExporter):
         self._lock = threading.Lock()
         self._running: dict[int, tuple[Staging, Releaser]] = {}  # By process: a fork starts afresh.
         self._closed = False
+        with ledger.session("-", "-"):  # It writes nothing, and leads to what this ledger's sessions share.
+            writer = current_writer()
+        assert writer
+        self._recorder = writer.recorder
+        self._recorder.watchers = [*self._recorder.watchers, self._saw]
 
     def export(self, spans: Sequence[ReadableSpan]) -> export.SpanExportResult:
         """Write the traces that these spans complete. If the ledger is down, they wait and are tried again."""
@@ -68,13 +76,14 @@ class SpanExporter(export.SpanExporter):
         return export.SpanExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        """Whether every whole trace is in the ledger. It waits as long as the ledger's own `timeout_s`."""
+        """Whether every whole trace is published. `Ledger.flush` then waits until the log holds them."""
         return self._closed or self._started()[1].release()
 
     def shutdown(self) -> None:
         """Write all that waits, whole or not."""
         with self._lock:
             self._closed, running = True, self._running.pop(os.getpid(), None)
+            self._recorder.watchers = [watch for watch in self._recorder.watchers if watch != self._saw]
         if running:
             staging, releaser = running
             releaser.close()
@@ -82,25 +91,32 @@ class SpanExporter(export.SpanExporter):
                 logger.error("spans are lost, since the ledger did not take them before the exporter shut down")
             staging.close()
 
-    def saw(self, step: Mapping[str, Any]) -> None:
-        """Session blocks call this with each step that they write."""
-        self._heard.append(echoes.heard(step, time.time()))
+    def _saw(self, step: dict[str, Any], step_id: str) -> None:
+        """Runs in the agent's own call, on a step that the ledger has accepted."""
+        fields = jsonable_fields({name: step.get(name) for name in echoes.FIELDS})
+        fields |= redact_fields(fields, self._recorder.redact) | {"step_id": step_id}
+        self._heard.append(echoes.heard(fields, time.time()))
 
     def _started(self) -> tuple[Staging, Releaser]:
         with self._lock:
             if self._closed:
                 raise ConfigurationError("the exporter is shut down")
             if os.getpid() not in self._running:
-                staging = Staging(MEMORY, timeout_s=self._timeout_s, max_bytes=_MAX_WAITING_BYTES, recall=self._recall)
+                staging = Staging(
+                    MEMORY,
+                    timeout_s=self._timeout_s,
+                    max_bytes=_MAX_WAITING_BYTES,
+                    recall=self._recall,
+                    redact=self._recorder.redact,
+                )
                 self._running[os.getpid()] = staging, Releaser(staging, self._write)
             return self._running[os.getpid()]
 
     def _write(self, _writer: str, steps: list[Draft]) -> None:
         sessions = {session for step in steps for session in echoes.sessions_of(step)}
         others = [each for each in self._heard.copy() if each.session_id in sessions]
-        try:
+        try:  # No flush, which would take from the agent's own flush the failures of its own steps.
             self._ledger.log_steps(echoes.without_echoes(steps, others))
-            self._ledger.flush()
         except ConsentRequired as error:  # It would block all that follows, so find the steps that it concerns.
             if len(steps) == 1:
                 logger.error("a step is not recorded: %s", error)

@@ -37,7 +37,7 @@ class Intake:
         where = backend.settings, backend.folder, backend.log.keyring().ledger
         path = staging_file(*where)
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.staging = Staging(path, timeout_s=timeout_s)
+        self.staging = Staging(path, timeout_s=timeout_s, redact=service.redact)
         for earlier in earlier_files(*where):
             self.staging.adopt(earlier)
         self._releaser = Releaser(self.staging, self.write)

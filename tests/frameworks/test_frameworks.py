@@ -66,11 +66,12 @@ def of_type(steps, *types):
     return [step for step in steps if step.step_type in types]
 
 
+def told(steps):
+    return [step.content for step in of_type(steps, "observation")]
+
+
 def check_against_provider(steps, served, scenario, tokens):
-    told = of_type(steps, "observation")
-    assert {step.content for step in told} == served.told
-    asked = [step.content for step in told if step.content in QUESTIONS[scenario] and not step.parent_id]
-    assert asked == QUESTIONS[scenario]
+    assert set(told(steps)) == served.told
     answers = [step.content for step in steps if str(step.content).startswith("Answer") and not step.tool_call_id]
     assert sorted(answers) == sorted(served.answers)
     calls, results = of_type(steps, "tool_call"), of_type(steps, "tool_result")
@@ -79,7 +80,7 @@ def check_against_provider(steps, served, scenario, tokens):
     for result in results:
         assert result.name == served.calls[result.tool_call_id][0]
         if scenario != "failing" and result.tool_call_id in served.results:
-            assert result.content in (served.results[result.tool_call_id], {"assistant": "billing"})
+            assert result.content == served.results[result.tool_call_id]
     for key in tokens:
         assert sum((step.metrics or {}).get(key, 0) for step in steps) == served.tokens[key], key
 
@@ -93,7 +94,9 @@ def test_the_ledger_holds_what_the_provider_served(ran, scenario):
     steps, served = ran.steps(scenario), ran.served[scenario]
     # The Agents SDK's spans of Chat Completions have no cached or reasoning tokens.
     check_against_provider(steps, served, scenario, TOKENS[:2] if ran.name == "openai_agents" else TOKENS)
-    assert [step.content for step in of_type(steps, "conclusion")] != [] or served.refused
+    outermost = told([step for step in steps if not step.parent_id])
+    assert [text for text in outermost if text in QUESTIONS[scenario]] == QUESTIONS[scenario]
+    assert sorted(step.content for step in of_type(steps, "conclusion")) == sorted(served.answers)
     failed = [(step.step_type, step.name) for step in steps if step.error]
     assert failed == {"failing": [("tool_result", "book")], "refused": [("error", None)]}.get(scenario, [])
     if served.refused:
@@ -125,6 +128,7 @@ def test_a_handoff_changes_the_agent_and_a_sub_agent_hangs_from_its_call(ran):
 def test_the_transport_and_spans_on_one_session_double_nothing(ran, scenario):
     steps, served = ran.steps(f"{scenario}+transport"), ran.served[f"{scenario}+transport"]
     check_against_provider(steps, served, scenario, TOKENS)
+    assert told(steps) == told(ran.steps(scenario))
     assert len(of_type(steps, "model_call")) == served.requests
     assert sum(bool(step.error) for step in steps) == (scenario in ("failing", "refused"))
 

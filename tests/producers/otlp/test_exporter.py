@@ -1,12 +1,17 @@
+import json
+from collections import Counter
+from contextlib import ExitStack
+
 import pytest
 from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from pydantic_ai import Agent
 from pydantic_ai.models.instrumented import InstrumentationSettings
 from pydantic_ai.models.test import TestModel
 
-from stepseal import LogUnavailable
+from stepseal import Ledger, LogUnavailable, recorded
 from stepseal.producers.otlp.exporter import SpanExporter
 from tests.server.running import running
 from tests.waiting import until
@@ -88,3 +93,35 @@ def test_attributes_that_the_sdk_dropped_leave_a_note(embedded):
     provider.shutdown()
     [note] = embedded.query("SELECT content FROM steps WHERE step_type = 'note'")
     assert note["content"].startswith("2 attributes of the span 'find' were dropped")
+
+
+def test_a_recorded_tool_is_not_recorded_again_from_its_span(embedded):
+    provider = exporting(embedded)
+    agent = Agent(TestModel(custom_output_text="Mild."), tools=[recorded(weather)])
+    agent.instrument = InstrumentationSettings(tracer_provider=provider)
+    with embedded.session("s", "a"):
+        result = agent.run_sync("Weather?", conversation_id="s")
+    provider.shutdown()
+    steps = embedded.replay_session("s").steps
+    types = Counter(step.step_type for step in steps if step.step_type != "model_call")
+    assert types == {"observation": 1, "tool_call": 1, "tool_result": 1, "conclusion": 1}
+    assert sum((step.metrics or {}).get("input_tokens", 0) for step in steps) == result.usage.input_tokens
+
+
+@pytest.mark.parametrize("route", ["exporter", "server"])
+def test_the_ledgers_redaction_comes_before_staging_and_keys(tmp_path, route):
+    def keys(secret):
+        with Ledger.open(tmp_path / secret[-1], redact="secrets") as ledger, ExitStack() as stack:
+            exporter = SpanExporter(ledger)
+            if route == "server":
+                server = stack.enter_context(running(ledger))
+                exporter = OTLPSpanExporter(f"{server.url}/v1/traces", headers=server.headers("writer"))
+            provider = TracerProvider()
+            provider.add_span_processor(SimpleSpanProcessor(exporter))
+            provider.get_tracer("t").start_span("find", attributes=TOOL | {"input.value": secret}).end()
+            provider.shutdown()
+            call = until(lambda: ledger.query("SELECT * FROM steps WHERE step_type = 'tool_call'"))[0]
+        assert call["content"] == "find([redacted])" and json.loads(call["metadata"])["redacted"]
+        return call["idempotency_key"].split(":")[2:]
+
+    assert keys("ghp_" + "a" * 36) == keys("ghp_" + "b" * 36)
