@@ -144,3 +144,14 @@ def test_the_kafka_extra_publishes_with_and_without_a_spool(with_kafka, kafka_si
     assert [step.content for step in kafka_site.open().replay_session("light").steps] == ["é", "é"]
     assert "pip install stepseal" in with_kafka.agent("refusal", kafka_site.location, "sessions")
     assert with_kafka.agent("failed_imports", kafka_site.location) == []
+
+
+def test_publishing_imports_only_what_the_client_installs():
+    program = """
+import sys
+for heavy in "aiokafka cramjam duckdb faust jinja2 lz4 prometheus_client pyarrow typer zstandard".split():
+    sys.modules[heavy] = None
+import stepseal.client.remote, stepseal.producers.publishers.kafka, stepseal.service.local, stepseal.stream.kafka.upkeep
+from stepseal import *
+"""
+    run(sys.executable, "-c", program, cwd=ROOT)
