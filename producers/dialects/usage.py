@@ -55,11 +55,11 @@ def read_usage(fields: dict[str, Any]) -> Usage:
             usage.revised = True
 
     def move(names: tuple[str, ...], total: str) -> int | None:
-        so_far = getattr(usage, total) or 0
+        so_far = whole_number(getattr(usage, total) or 0)
         name = next((name for name in names if _count(rest, name)), None)
-        if name is None or type(so_far) is not int:
+        if name is None or so_far is None:
             return None
-        count: int = rest.pop(name)
+        count = whole_number(rest.pop(name)) or 0
         setattr(usage, total, so_far + count)
         usage.revised = True
         return count
@@ -75,4 +75,10 @@ def read_usage(fields: dict[str, Any]) -> Usage:
 
 
 def _count(fields: dict[str, Any], *paths: str) -> int | None:
-    return next((count for path in paths if type(count := lookup(fields, path)) is int and count > 0), None)
+    return next(filter(None, (whole_number(lookup(fields, path)) for path in paths)), None)
+
+
+def whole_number(count: Any) -> int | None:
+    """Exports also spell 10 as 10.0 or "10"."""
+    digits = str(count).removesuffix(".0") if isinstance(count, int | float | str) else ""
+    return int(digits) if digits.isdecimal() and len(digits) < 16 else None

@@ -1,5 +1,6 @@
 """Claude Code's transcripts, and what it prints with `--output-format stream-json`."""
 
+from dataclasses import replace
 from typing import Any
 
 from stepseal.core.ids import MAX_ID_CHARS
@@ -7,6 +8,7 @@ from stepseal.core.redaction import Redact
 from stepseal.producers.dialects.fields import as_object, keep, label, lookup, take
 from stepseal.producers.dialects.messages import is_message, read_message
 from stepseal.producers.dialects.model import TOKEN_KEYS, Message, Result, Text, Usage
+from stepseal.producers.dialects.usage import whole_number
 from stepseal.producers.importers.findings import Findings
 from stepseal.producers.importers.runs import time_in
 from stepseal.producers.importers.threads import Reader, Thread, digest
@@ -114,10 +116,12 @@ class ClaudeCode(Reader):
 
     def _uncounted(self, reply_id: str, usage: Usage) -> Usage | None:
         """Each block of a reply has a line, with the reply's usage so far."""
-        now = {key: count for key in TOKEN_KEYS if type(count := getattr(usage, key)) is int}
+        now: dict[str, Any] = {
+            key: count for key in TOKEN_KEYS if (count := whole_number(getattr(usage, key))) is not None
+        }
         if reply_id not in self._counted:
             self._counted[reply_id] = now
-            return usage
+            return replace(usage, **now)
         before = self._counted[reply_id]
         more: dict[str, Any] = {
             key: count - before.get(key, 0) for key, count in now.items() if count > before.get(key, 0)

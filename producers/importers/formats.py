@@ -294,7 +294,7 @@ class _Reading:
 
     def _spans(self, line: int, value: dict[str, Any]) -> list[Problem]:
         spans, rejected = read_spans(value)
-        self._staging = self._staging or Staging(None, recall=self._earlier.span_keys)
+        self._staging = self._staging or Staging(None, recall=self._earlier.span_keys, redact=self._options.redact)
         self._staging.add(spans)
         self._note("OTLP")
         self._findings.spans += len(spans)
@@ -315,9 +315,9 @@ class _Reading:
     def _repeat(self, digest: bytes) -> int:
         """How many times the file has had this content, counting this one."""
         if self._repeats.execute("INSERT OR IGNORE INTO repeats VALUES (?, 1)", (digest,)).rowcount:
-            return 1  # Most are new, and RETURNING is slow.
-        again = "UPDATE repeats SET n = n + 1 WHERE digest = ? RETURNING n"
-        return int(self._repeats.execute(again, (digest,)).fetchone()[0])
+            return 1
+        self._repeats.execute("UPDATE repeats SET n = n + 1 WHERE digest = ?", (digest,))
+        return int(self._repeats.execute("SELECT n FROM repeats WHERE digest = ?", (digest,)).fetchone()[0])
 
     def _note(self, form: str) -> None:
         if form not in self._findings.formats:

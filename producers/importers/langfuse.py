@@ -14,6 +14,7 @@ from stepseal.producers.dialects.messages import is_message, read_message
 from stepseal.producers.dialects.model import Attachment, Call, Message, Result, Text, Usage
 from stepseal.producers.dialects.steps import Draft, part_step, steps_of
 from stepseal.producers.dialects.tools import read_result
+from stepseal.producers.dialects.usage import whole_number
 from stepseal.producers.importers.findings import Findings
 from stepseal.producers.importers.runs import time_in
 from stepseal.producers.importers.source import MAX_DOCUMENT_CHARS
@@ -244,7 +245,7 @@ def _failure(observation: dict[str, Any]) -> str | None:
 def _usage(observation: dict[str, Any]) -> Usage | None:
     """Langfuse counts a token under one key only, so the prompt is the sum of the keys that say `input`."""
     details = as_object(observation.get("usageDetails")) or as_object(observation.get("usage"))
-    counts = {name: int(count) for name, count in details.items() if str(count).isdecimal() and len(str(count)) < 16}
+    counts = {name: count for name, value in details.items() if (count := whole_number(value))}
 
     def total(*words: str) -> int | None:
         named = [count for name, count in counts.items() if all(word in name for word in words)]

@@ -116,6 +116,7 @@ def test_langchain_lists_a_call_twice_and_a_broken_one_apart(wrap):
     ("usage", "counts"),
     [
         (shapes.ANTHROPIC["usage"], (102_004, 9, 100_000, 2000, None)),
+        ({"inputTokens": "20", "cacheReadInputTokens": 80.0}, (100, None, 80, None, None)),
         (shapes.BEDROCK_USAGE, (100, 9, 80, None, None)),
         (shapes.GEMINI_USAGE, (100, 9, 80, None, 5)),
         ({"prompt_tokens": 100, "completion_tokens": 9, "cache_read_input_tokens": 80}, (100, 9, 80, None, None)),

@@ -130,6 +130,12 @@ def test_a_session_is_told_once_with_its_tokens(read, lines):
     assert found.findings.unknown_parts == {}
 
 
+@pytest.mark.parametrize("spelling", [r"\1\2.0", r'\1"\2"'])
+def test_counts_that_an_export_spelled_another_way_add_up(read, spelling):
+    lines = json.loads(re.sub(r'(_tokens": )(\d+)', spelling, json.dumps(CLAUDE)))
+    assert tokens(read(lines).steps) == [300, 288, 46]
+
+
 def test_bookkeeping_is_kept_and_repeats_are_counted(read):
     found = read(CLAUDE)
     assert [
