@@ -12,7 +12,7 @@ from stepseal.core.results.administration import Access, ApiKeyRow, Approval, De
 from stepseal.core.results.experiments import Backtest, SessionDiff, WhatIf
 from stepseal.core.results.proofs import Evidence, Report
 from stepseal.core.results.retention import Erased, ErasureRow, HoldRow, Period
-from stepseal.core.results.steps import Analysis, Finding, Hit, SessionRow
+from stepseal.core.results.steps import Analysis, Exported, Finding, Hit, SessionRow
 from stepseal.core.signatures import documented
 from stepseal.core.step import Step
 from stepseal.installation import require_full
@@ -203,8 +203,11 @@ class Ledger:
 
     def export(
         self, target: Target, format: str | None = None, *, progress: Progress = None, **filters: Unpack[Filters]
-    ) -> int:
-        """Stream steps to a path or a binary file as "jsonl", "csv" or "parquet". Returns how many."""
+    ) -> Exported:
+        """Stream steps to a path or a binary file as "jsonl", "csv" or "parquet".
+
+        Returns how many. Where consent left some out, that number's `withheld` counts them, and a warning is logged.
+        """
         return self._run(Ledger.export, target=target, format=format, progress=progress, filters=filters)
 
     def watch(

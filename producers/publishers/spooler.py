@@ -43,8 +43,14 @@ class SpoolingPublisher:
     """A file is deleted only after the log has its steps. If it is sent twice, the sequencer drops the repeats."""
 
     def __init__(
-        self, carrier: Carrier, root: Path, timeout_s: float, unavailable: Callable[[str], LogUnavailable]
+        self,
+        carrier: Carrier,
+        root: Path,
+        timeout_s: float,
+        unavailable: Callable[[str], LogUnavailable],
+        check: Callable[[Sequence[Outgoing]], None] = lambda _: None,
     ) -> None:
+        self._check = check  # Raises for steps that the log is known to refuse.
         self._carrier, self._root, self._timeout_s, self._unavailable = carrier, root, timeout_s, unavailable
         self.start_afresh()
         _publishers.add(self)
@@ -69,6 +75,7 @@ class SpoolingPublisher:
         if partition is not None:  # A control record's caller waits for it, and it must not arrive days later.
             self.catch_up()
             return self._carrier.publish(steps, partition)
+        self._check(steps)
         receipts = [Receipt(step, self.settle) for step in steps]
         with self._changed:
             try:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from stepseal.core.errors import ConfigurationError, InvalidInput, NotFound
 from stepseal.core.results.experiments import BranchData
 from stepseal.core.values import jsonable
-from stepseal.files import lock, publish, sync
+from stepseal.files import lock, publish, remove_retired, sync
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -144,7 +144,7 @@ class BranchFolder:
         kept = {stored[0] for stored in tables.values() if stored}
         for file in folder.glob("*.arrow"):
             if file.name not in kept:
-                file.unlink()
+                remove_retired(file)
 
     def remove(self, branch: Stored) -> None:
         (self.path(branch) / _MANIFEST).unlink(missing_ok=True)

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stepseal.core.errors import ConfigurationError
-from stepseal.files import lock, replace
+from stepseal.files import lock, remove_retired, replace
 from stepseal.projections.search import postings, words
 from stepseal.projections.search.postings import PARTITION_SHIFT
 from stepseal.projections.store.manifest import Snapshot
@@ -156,8 +156,8 @@ class WordIndex:
         replace(draft, self.folder / _MANIFEST)
         for path in self.folder.glob("*.parquet"):
             if path.name not in live and path.stat().st_mtime <= time.time() - self._grace_s:
-                path.with_suffix(postings.STEPS_SUFFIX).unlink(missing_ok=True)
-                path.unlink()
+                remove_retired(path.with_suffix(postings.STEPS_SUFFIX))
+                remove_retired(path)
 
     def paths(self, pieces: Iterable[Piece]) -> list[Path]:
         return [self.folder / name for piece in pieces for name in piece.files]

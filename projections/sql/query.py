@@ -16,9 +16,10 @@ _EXPLAIN = re.compile(r"\s*explain\s+(?:analy[sz]e\s+)?", re.IGNORECASE)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-def confine(db: duckdb.DuckDBPyConnection, folder: Path) -> None:
+def confine(db: duckdb.DuckDBPyConnection, folder: Path | None) -> None:
     """A read-only connection would still read any file, and run COPY … TO."""
-    db.execute("SET allowed_directories = ?", [[f"{folder}/", f"{glob.escape(str(folder))}/"]])
+    if folder:
+        db.execute("SET allowed_directories = ?", [[f"{folder}/", f"{glob.escape(str(folder))}/"]])
     db.execute("SET python_enable_replacements = false; SET enable_external_access = false")
     db.execute("SET lock_configuration = true")
 

@@ -81,7 +81,8 @@ thoughts AS MATERIALIZED (
             if(strlen(content) = length(content), content, regexp_replace(content, '(\p{Han})[，。、！？]?', ' \1 ', 'g')) || ' '
         ).replace(E'\n', ' ').replace('. ', ' ').replace(',', '').replace('!', '').replace('?', '') AS plain
     FROM checked
-    WHERE step_type = 'reasoning' AND NOT coalesce(contains(metadata, '"redacted":true'), false)
+    WHERE step_type = 'reasoning' AND NOT coalesce(contains(metadata, '"redacted":true')
+        AND contains(metadata, '"thinking":true') AND NOT contains(coalesce(content, ''), '[redacted]'), false)
 ), sketches AS MATERIALIZED (
     -- A bit for each word: comparing these rules out nearly every pair before their words are compared.
     SELECT session_id, step_number, digest, sketch, row_number() OVER (PARTITION BY session_id ORDER BY step_number) AS nth

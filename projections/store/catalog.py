@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from stepseal import files
 from stepseal.core.errors import ProjectionAltered
+from stepseal.core.identity import ACCESS
 from stepseal.projections.sql.statements import FOLDER, statement
 from stepseal.projections.store.columns import SCHEMA
 from stepseal.projections.store.manifest import Snapshot
@@ -74,6 +75,16 @@ def connect(
     if paths := [literal(_escaped(file)) for snapshot in snapshots for file in snapshot.files]:
         db.execute(f"CREATE OR REPLACE MACRO segment_files() AS [{','.join(paths)}]")
     return db
+
+
+def without_access_log(db: "DuckDBPyConnection", snapshots: Sequence[Snapshot]) -> None:
+    """Have Arrow read the files. A view could hide nothing, since a query may read whichever files the view does."""
+    import pyarrow.compute as pc
+    import pyarrow.dataset as ds
+
+    files = ds.dataset([str(file) for snapshot in snapshots for file in snapshot.files], SCHEMA, "parquet")
+    db.register("_entries", files.filter(~pc.starts_with(ds.field("session_id"), f"{ACCESS}:")))
+    db.execute("CREATE OR REPLACE VIEW entries AS FROM _entries; DROP MACRO segment_files")
 
 
 def publish(folder: Path, snapshots: Callable[[], list[Snapshot]], force: bool = False) -> None:

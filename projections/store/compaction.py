@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
+from stepseal.files import remove_retired
 from stepseal.projections.store.manifest import Manifest
 from stepseal.projections.store.segments import Segment
 
@@ -58,7 +59,7 @@ def sweep(folder: Path, manifest: Manifest, grace_s: float) -> None:
             and path.name not in live
             and path.stat().st_mtime <= cutoff
         ):
-            path.unlink()
+            remove_retired(path)
 
 
 def _names(manifest: Manifest) -> set[str]:

@@ -52,7 +52,7 @@ def one_step(request: Request, arguments: Arguments, run: Run) -> Any:
 
 @dataclass(frozen=True)
 class Narrowed:
-    """The operation sees only what the grants cover. A session that the caller names is refused, not shown in part."""
+    """The operation sees only what the grants cover. A session or subject that is named is refused, not left out."""
 
     grant: Operation
     whole_sessions: bool
@@ -60,7 +60,9 @@ class Narrowed:
 
     def __call__(self, request: Request, arguments: Arguments, run: Run) -> Any:
         filters = arguments.get("filters", {})
-        for session_id in Filters.read({"session": filters.get("session")}).names.get("session", ()):
+        named = Filters.read({name: filters.get(name) for name in ("session", "subject")}).names
+        request.cover(self.grant, [(each, request.purpose, None) for each in named.get("subject", ())], known=True)
+        for session_id in named.get("session", ()):
             request.consent_to_session(self.grant, session_id)
         view = replace(request.reader(), scope=(scope := request.scope(self.grant, self.whole_sessions)))
         if not self.lists_rows:

@@ -56,10 +56,12 @@ def connect(view: View, sql: str, limits: Mapping[str, Any] | None = None) -> Du
         db = catalog.connect(backend.projection.folder, snapshots, sql=sql)
         for name, value in (limits or {}).items():
             db.execute(f"SET {name} = ?", [value])
+        if view.hides_access_log:
+            catalog.without_access_log(db, snapshots)
         if view.scope:  # First, since what follows may copy rows.
             view.scope.narrow(db)
         tables.define(db, tables.versions(backend.records.read(snapshots[0])), _reach(backend, sql))
-        return _finished(db, backend, snapshots, sql)
+        return _finished(db, backend, snapshots, sql, reads_files=not view.hides_access_log)
 
 
 def connect_to_branch(main: Backend, branch: Stored, sql: str) -> DuckDBPyConnection:
@@ -94,7 +96,9 @@ def _reach(backend: Backend, sql: str) -> str:
     return "" if backend.settings.flags and "flags" in sql.lower() else sql
 
 
-def _finished(db: DuckDBPyConnection, backend: Backend, snapshots: Sequence[Snapshot], sql: str) -> DuckDBPyConnection:
+def _finished(
+    db: DuckDBPyConnection, backend: Backend, snapshots: Sequence[Snapshot], sql: str, reads_files: bool = True
+) -> DuckDBPyConnection:
     given = backend.settings.flags
     uses_flags = given and _USES_FLAGS.search(sql)
     if _USES_MEANING.search(sql) or (uses_flags and _USES_MEANING.search(repr(given))):
@@ -102,5 +106,5 @@ def _finished(db: DuckDBPyConnection, backend: Backend, snapshots: Sequence[Snap
         embedded.define(db)
     if uses_flags:
         flags.define(db, read_setting(flags.FlagSettings, "flags", given))
-    confine(db, backend.projection.folder)
+    confine(db, backend.projection.folder if reads_files else None)
     return db

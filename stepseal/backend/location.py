@@ -58,9 +58,13 @@ def _on_kafka(location: str, settings: Settings) -> Parts:
 
     keys = KeyFolder(settings.keys or user_data_path("stepseal") / "keys")
     log = KafkaLog(Cluster.parse(location, settings.client_properties(), settings.timeout_s))
-    carrier = KafkaPublisher(log, flush_at_exit=not settings.spool)
-    spool = settings.spool and settings.spool / log.cluster.steps_topic
-    publisher = SpoolingPublisher(carrier, spool, settings.timeout_s, log.cluster.unavailable) if spool else carrier
+    publisher: Publisher
+    if settings.spool:
+        spool = settings.spool / log.cluster.steps_topic
+        carrier = KafkaPublisher(log, flush_at_exit=False, limit_file=spool.with_name(f"{spool.name}.limit"))
+        publisher = SpoolingPublisher(carrier, spool, settings.timeout_s, log.cluster.unavailable, carrier.check)
+    else:
+        publisher = KafkaPublisher(log)
     return Parts(log, publisher, KafkaUpkeep(log, keys), KafkaRemoval(log), keys, None, log.cluster)
 
 

@@ -31,7 +31,6 @@ class Scope:
         return step.subject_id is None or self._reaches(step.subject_id, self.policy.classification(step))
 
     def narrow(self, db: "DuckDBPyConnection") -> None:
-        """Leaves the table `hidden_steps`, and the view `every_entry`, for saying what a result lacks."""
         changed = dict(self.policy.reclassified)
         ids = {"sessions": [each[0] for each in changed], "steps": [each[1] for each in changed]}
         db.execute("ALTER VIEW entries RENAME TO every_entry")
@@ -42,6 +41,11 @@ class Scope:
         if not self.whole_sessions:
             db.execute(_HIDE_SUMMARIES, [SUMMARIES])
         db.execute(_VISIBLE.format("session_id" if self.whole_sessions else "session_id, step_number"))
+
+    @staticmethod
+    def widen(db: "DuckDBPyConnection") -> None:
+        """Undo `narrow`, to count what a result lacked."""
+        db.execute("CREATE OR REPLACE VIEW entries AS FROM every_entry")
 
     def _reaches(self, subject_id: str, label: str | None) -> bool:
         grant = self.grant(subject_id) if self.grant else None

@@ -27,6 +27,7 @@ class View:
     purpose: str | None = None
     scope: Scope | None = None
     skips_access_records: bool = False
+    hides_access_log: bool = False  # From SQL that a caller wrote.
 
     @property
     def branch(self) -> OpenBranch | None:

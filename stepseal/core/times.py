@@ -41,7 +41,7 @@ def parse_zone(name: str) -> tzinfo | None:
             size = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
             return timezone(-size if offset[1] == "-" else size)
         return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    except (ZoneInfoNotFoundError, ValueError, OSError, RecursionError):
         raise InvalidInput(
             f"{name!r:.60} is not a time zone: give one such as Europe/Paris, +02:00, UTC or local"
         ) from None

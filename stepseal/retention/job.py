@@ -3,6 +3,8 @@
 import logging
 import sqlite3
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from stepseal.backend import controls
 from stepseal.backend.parts import Backend
@@ -70,3 +72,15 @@ def keep_finishing(backend: Backend, stop: threading.Event) -> None:
         except StepsealError as error:
             logger.warning("erasures could not be carried out: %s", error)
             stop.wait(_LOOK_S * _RETRY_LOOKS)
+
+
+@contextmanager
+def finishing(backend: Backend) -> Iterator[None]:
+    """`keep_finishing` in a thread. The block's end doesn't wait for it long: the next start takes up the job."""
+    stop = threading.Event()
+    (thread := threading.Thread(target=keep_finishing, args=(backend, stop), name="erasures", daemon=True)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join(_LOOK_S)

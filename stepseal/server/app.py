@@ -12,12 +12,13 @@ from starlette.exceptions import HTTPException
 
 from stepseal.core.errors import ConfigurationError, StepsealError
 from stepseal.core.step import PublishedStep
+from stepseal.retention.job import finishing
 from stepseal.server.admission import GuardedRoute
 from stepseal.server.intake import Intake
 from stepseal.server.limits import READING_PLACES, REQUESTS_PER_S, WRITING_PLACES, RateLimit
 from stepseal.server.load import Lane
 from stepseal.server.responses import error_response, respond
-from stepseal.server.routes import administration, reads, steps, traces
+from stepseal.server.routes import administration, forgetting, reads, steps, traces
 from stepseal.server.sandbox import Sandbox, SqlLimits
 from stepseal.server.viewer import pages
 from stepseal.server.viewer.login import Logins
@@ -43,6 +44,7 @@ def create_app(
         with (
             closing(Sandbox(service.backend, app.state.sql_limits)) as app.state.sandbox,
             closing(Intake(service, trace_timeout_s)) as app.state.intake,
+            finishing(service.backend),
         ):
             yield
 
@@ -79,6 +81,7 @@ def create_app(
         reads.router,
         administration.approvals,
         administration.admin,
+        forgetting.router,
         described,
     ):
         app.include_router(router)

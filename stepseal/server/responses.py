@@ -22,6 +22,7 @@ STATUS = {
     "consent_required": 403,
     "not_found": 404,
     "already_decided": 409,
+    "held": 409,
     "integrity": 409,
     "too_large": 413,
     "rate_limited": 429,

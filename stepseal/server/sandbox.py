@@ -22,7 +22,7 @@ from stepseal.backend.parts import Backend
 from stepseal.backend.view import View
 from stepseal.core import errors
 from stepseal.core.arguments import Parameters
-from stepseal.core.errors import InvalidInput, LogUnavailable, StepsealError
+from stepseal.core.errors import ConfigurationError, InvalidInput, LogUnavailable, StepsealError
 from stepseal.core.values import dumps, jsonable
 from stepseal.projections.sql.allowance import QueryLimit, SqlLimits
 from stepseal.projections.sql.query import fetch, select
@@ -57,7 +57,7 @@ class Sandbox:
             self._backend.snapshots()  # Catching up is no part of the query's allowance.
             if child is None or not child.is_fit():
                 child = _Child(self._backend.settings, self._limits)
-            return child.ask(sql, parameters)
+            return child.ask(sql, parameters, hides_access_log=not guard.identity.may("administer"))
         finally:
             self._idle.put(child)
 
@@ -70,6 +70,8 @@ class Sandbox:
 
 class _Child:
     def __init__(self, settings: Settings, limits: SqlLimits) -> None:
+        if sys.platform == "win32":
+            raise ConfigurationError("SQL through the server needs Linux or macOS")
         self._limits = limits
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
@@ -78,8 +80,8 @@ class _Child:
         self._watched = psutil.Process(self._process.pid)
         self._exchange([settings.model_dump(mode="json", exclude_none=True), limits], _START_S)
 
-    def ask(self, sql: str, parameters: Parameters) -> bytes:
-        return self._exchange([sql, parameters], self._limits.seconds)
+    def ask(self, sql: str, parameters: Parameters, hides_access_log: bool) -> bytes:
+        return self._exchange([sql, parameters, hides_access_log], self._limits.seconds)
 
     def is_fit(self) -> bool:
         """One that has kept much of its memory would leave the next query less than its allowance."""
@@ -137,13 +139,13 @@ def _serve(pipe: Connection) -> None:
     """In the child."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     settings, given = json.loads(pipe.recv_bytes())
-    view, limits = View(Backend(Settings.read(**settings), create=False)), SqlLimits(*given)
+    backend, limits = Backend(Settings.read(**settings), create=False), SqlLimits(*given)
     pipe.send_bytes(b"{}")
     while True:
-        sql, parameters = json.loads(pipe.recv_bytes())
+        sql, parameters, hides = json.loads(pipe.recv_bytes())
         signal.alarm(int(limits.seconds) + 5)  # Ends this process, should the parent have died.
         try:
-            answer = _answer(view, limits, sql, parameters)
+            answer = _answer(View(backend, hides_access_log=hides), limits, sql, parameters)
         except StepsealError as error:
             cause = limits.out_of_memory() if str(error).startswith("Out of Memory") else error
             answer = json.dumps([cause.code, str(cause)[:2000]]).encode()

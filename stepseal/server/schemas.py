@@ -33,6 +33,7 @@ class Filters(_Input):
     step_type: _Names = []
     stage: _Names = []
     outcome: _Names = []
+    subject: _Names = []
     since: str | None = Field(default=None, description="7d, 24h, a date or a time.")
     until: str | None = None
 
@@ -96,7 +97,7 @@ class NewKey(_Input):
 
 
 class NewGrant(_Input):
-    subject_id: Id
+    subject_id: Id | None = None
     grantee: Id
     operations: list[Annotated[Operation, _AnyCase]] = Field(min_length=1)
     purpose: Id
@@ -104,6 +105,7 @@ class NewGrant(_Input):
     starts_at: AwareDatetime | None = None
     expires_at: AwareDatetime | None = None
     grant_id: Id | None = None
+    all_subjects: bool = Field(default=False, description="In place of `subject_id`.")
 
 
 class Reclassification(_Input):

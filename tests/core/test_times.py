@@ -69,3 +69,8 @@ def test_compact_times_and_short_years_land_in_their_own_century(value, expected
 def test_a_date_that_could_be_year_first_is_refused():
     with pytest.raises(InvalidInput, match="year first"):
         read_time("26-03-02 10:00")
+
+
+def test_a_zone_that_is_nested_without_end_is_refused():
+    with pytest.raises(InvalidInput, match="not a time zone"):
+        parse_zone("a/" * 300 + "b")

@@ -87,6 +87,8 @@ def print_header(trace: Trace) -> None:
         say(f"Started   {trace.steps[0].created_at:%Y-%m-%d %H:%M:%S} UTC")
     say(f"Duration  {trace.duration.total_seconds():,.3f} s, {len(trace.steps):,} steps")
     say(f"Outcome   {outcome}")
+    if erased := sum(step.erased for step in trace.steps):
+        say(f"Erased    {erased:,} of its steps", "yellow")
     if trace.chain_valid:
         say("Chain     valid, and under a signed checkpoint", "green")
     else:
@@ -97,6 +99,10 @@ def print_header(trace: Trace) -> None:
 def print_step(step: RecordedStep, verbose: bool) -> None:
     line = Text(f"{step.step_number:>4}  {step.created_at:%H:%M:%S.%f}"[:-3] + "  ", "dim")
     line = Text.assemble(line, (as_line(step.step_type or "?", 64).ljust(14), _STYLES.get(step.step_type, "")), "  ")
+    if step.erased:
+        said = f"on {step.erased_at:%Y-%m-%d %H:%M:%S} UTC by {step.erased_by}: {step.metadata['reason']}"
+        say(line.append("" if step.verified else "UNVERIFIED ", "red").append(as_line(said, _BRIEF_CHARS), "yellow"))
+        return
     if step.body is None:
         say(line.append("ALTERED: this step's content is not what was sealed, so it is not shown", "bold red"))
         return

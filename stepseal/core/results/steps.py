@@ -199,3 +199,9 @@ class Analysis(TypedDict):
     latency: list[Spread]
     tool_errors: int
     tools: list[ToolFigures]
+
+
+class Exported(int):
+    """How many steps an export holds. `withheld` counts those that matched, but that the actor has no grant for."""
+
+    withheld = 0

@@ -107,16 +107,19 @@ def checkpoints(actor: Caller) -> Response:
 
 @router.get("/export", response_class=Response, responses={200: {"content": {each: {} for each in _EXPORTS.values()}}})
 def export(request: Request, actor: Caller, asked: Annotated[schemas.Export, Query()]) -> Response:
-    """The steps that the caller may `replay`."""
+    """The steps that the caller may `replay`. The header Stepseal-Withheld-Steps counts the others that match."""
     # It takes as long as the ledger is large.
     current_limits.set(request.app.state.sql_limits._replace(seconds=math.inf))
     file, name = tempfile.TemporaryFile(), f"steps.{asked.format}"  # noqa: SIM115
     try:  # Whole before the first byte is sent, so that a failure has a status.
-        actor.export(cast(BinaryIO, file), format=asked.format, **asked.filters())
+        count = actor.export(cast(BinaryIO, file), format=asked.format, **asked.filters())
     except BaseException:
         file.close()
         raise
-    headers = HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
+    headers = HEADERS | {
+        "Content-Disposition": f'attachment; filename="{name}"',
+        "Stepseal-Withheld-Steps": str(count.withheld),
+    }
     return StreamingResponse(_chunks(file), headers=headers, media_type=_EXPORTS[asked.format])
 
 

@@ -1,5 +1,6 @@
 """SQL, and what is built on it: sessions, flags, analysis, exports and the tail."""
 
+import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from stepseal.backend.sessions import read_session
 from stepseal.backend.view import View
 from stepseal.core.arguments import Progress, Target
 from stepseal.core.errors import NotFound
+from stepseal.core.results.steps import Exported
 from stepseal.projections.analysis import exports, figures, listings
 from stepseal.projections.analysis.flags import Break, findings
 from stepseal.projections.sql.filters import page
@@ -20,6 +22,12 @@ __all__ = ["analyze", "export", "flags", "query", "sessions", "tail"]
 Rows = list[dict[str, Any]]
 Filters = Mapping[str, Any]
 
+logger = logging.getLogger(__name__)
+
+_REFUSED = (
+    "SELECT count(*) FROM entries WHERE kind IN ('conflict', 'rejected') AND NOT is_erased(agent_id, step_type) "
+    "AND (subject_id IN ? OR session_id IN (SELECT session_id FROM with_subject))"
+)
 _TAIL_INTERVAL_S = 0.25
 _VERIFIED_UNASKED = 20_000  # Entries; verifying so many takes about a second.
 
@@ -41,10 +49,21 @@ def analyze(view: View, terms: Sequence[str], top: int, filters: Filters) -> dic
         return figures.analyze(db, chosen, terms, top)
 
 
-def export(view: View, target: Target, format: str | None, progress: Progress, filters: Filters) -> int:
+def export(view: View, target: Target, format: str | None, progress: Progress, filters: Filters) -> Exported:
     format = exports.choose_format(target, format)
     with filtered(view, filters, "steps") as (db, chosen):
-        return exports.export(db, target, format, chosen, progress)
+        count = Exported(exports.export(db, target, format, chosen, progress))
+        if view.scope:
+            view.scope.widen(db)
+            where, values = chosen.where(db)
+            count.withheld = db.execute(f"SELECT count(*) FROM steps WHERE {where}", values).fetchall()[0][0] - count
+            if count.withheld:
+                logger.warning("the export leaves out %d matching steps that no grant covers", count.withheld)
+        elif "subject" in chosen.names and (
+            refused := db.execute(_REFUSED, [chosen.names["subject"]]).fetchall()[0][0]
+        ):
+            logger.warning("%d conflicts or rejected records may be theirs too; the view `rejected` has them", refused)
+    return count
 
 
 def tail(view: View, stop: threading.Event, last: int, filters: Filters) -> Iterator[dict[str, Any]]:
