@@ -32,9 +32,9 @@ _MAX_REMEMBERED = 200_000
 _BATCH_TRACES = 100
 _BATCH_BYTES = 64 * 2**20
 _RECORDS_WAIT_S = 10  # Exporters send spans and log records apart, each every few seconds.
-_STAGE_TRACE = """INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
+_STAGE_TRACE = """INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (writer, trace_id) DO UPDATE
     SET start_ns = min(start_ns, excluded.start_ns), rooted = max(rooted, excluded.rooted),
-        due = min(excluded.due, iif(rooted, due, deadline))"""
+        due = min(excluded.due, CASE WHEN rooted THEN due ELSE deadline END)"""
 Write = Callable[[str, list[Draft]], object]
 """Writes a writer's steps: all of them or, if it raises `InvalidInput`, none."""
 _State = TypeVar("_State", TraceMemory, History)
@@ -149,7 +149,8 @@ class Staging:
             db.execute("UPDATE traces SET due = 0")  # So that they go in start order.
         while self._map_due(float("inf")):
             with self._transaction() as db:
-                batches = db.execute("DELETE FROM outbox RETURNING steps").fetchall()
+                batches = db.execute("SELECT steps FROM outbox ORDER BY id").fetchall()
+                db.execute("DELETE FROM outbox")
             for (steps,) in batches:
                 yield from map(_acceptable, msgspec.json.decode(steps))
 
@@ -177,7 +178,8 @@ class Staging:
                 if size >= _BATCH_BYTES:
                     break
                 key = (writer, trace_id)
-                rows = db.execute("DELETE FROM spans WHERE writer = ? AND trace_id = ? RETURNING span", key).fetchall()
+                rows = db.execute("SELECT span FROM spans WHERE writer = ? AND trace_id = ?", key).fetchall()
+                db.execute("DELETE FROM spans WHERE writer = ? AND trace_id = ?", key)
                 db.execute("DELETE FROM traces WHERE writer = ? AND trace_id = ?", key)
                 size += sum(len(span) for (span,) in rows)
                 steps[writer] += self._map(writer, [msgspec.json.decode(span, type=Span) for (span,) in rows])
