@@ -20,7 +20,7 @@ from stepseal.producers.otlp.tree import Node, Place, places
 __all__ = ["Recall", "TraceMemory", "trace_steps", "unread_steps"]
 
 _SPEAKERS = ("model", "agent", "chain")
-_MAX_AGENTS_COMPARED = 200  # Each is looked for in all the text of its trace.
+_MAX_AGENTS_COMPARED = 200  # Each is looked for in all the text of its trace; later ones only as whole messages.
 _Said = dict[str, tuple[list[Draft], list[Draft]]]
 
 
@@ -157,14 +157,15 @@ def _agents_own(new: dict[str, Span], placed: dict[str, Place], said: _Said, tol
         for side in (0, 1)
     ]
 
-    def last(steps: list[Draft], role: str, side: int) -> list[Draft]:
+    def last(steps: list[Draft], role: str, within: str) -> list[Draft]:
         spoken = [step for step in steps[-1:] if _is_text(step) and step["metadata"].get("role") == role]
-        return [step for step in spoken if step["content"].strip() not in heard[side]]
+        return [step for step in spoken if step["content"].strip() not in within]
 
-    return {
-        key: (last(said[key][0], "user", 0), last(said[key][1], "assistant", 1))
-        for key in agents[:_MAX_AGENTS_COMPARED]
-    }
+    own = {}
+    for index, key in enumerate(agents):
+        asked, answered = heard if index < _MAX_AGENTS_COMPARED else ("", "")
+        own[key] = last(said[key][0], "user", asked), last(said[key][1], "assistant", answered)
+    return own
 
 
 def _is_text(step: Draft) -> bool:

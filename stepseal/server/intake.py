@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -23,6 +24,7 @@ from stepseal.service.local import Local
 
 logger = logging.getLogger(__name__)
 
+_UNREADABLE_S = 300  # With no worker, each look at the ledger would wait out its timeout.
 _OTHERS = """SELECT session_id, step_id, step_type, content, name, tool_call_id, input, error, metrics,
         epoch(created_at) AS time_s
     FROM steps WHERE session_id IN (SELECT unnest(?)) AND epoch(created_at) BETWEEN ? AND ?
@@ -40,6 +42,7 @@ class Intake:
         self.staging = Staging(path, timeout_s=timeout_s, redact=service.redact)
         for earlier in earlier_files(*where):
             self.staging.adopt(earlier)
+        self._look_after = 0.0
         self._releaser = Releaser(self.staging, self.write)
 
     def add(self, guard: Guard, spans: Sequence[Span]) -> list[str]:
@@ -73,11 +76,14 @@ class Intake:
 
     def _others(self, name: str, steps: list[dict[str, Any]]) -> list[echoes.Heard]:
         """What the same writer, or one with no key, logged in these sessions meanwhile."""
+        if not steps or time.monotonic() < self._look_after:
+            return []
         sessions = list({session for step in steps for session in echoes.sessions_of(step)})
         try:
-            rows = Ledger(self._service).query(_OTHERS, [sessions, *echoes.period(steps), name]) if steps else []
+            rows = Ledger(self._service).query(_OTHERS, [sessions, *echoes.period(steps), name])
         except StepsealError as error:  # A step twice is better than spans that wait for a projection.
             logger.warning("spans are written without a look at their sessions: %s", error)
+            self._look_after = time.monotonic() + _UNREADABLE_S
             return []
         parsed = ("content", "input", "metrics")
         return [echoes.heard(row | {key: embedded_json(row[key]) for key in parsed}, row["time_s"]) for row in rows]

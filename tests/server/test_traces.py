@@ -4,9 +4,10 @@ import time
 
 import pytest
 
-from stepseal import NotFound
+from stepseal import LogUnavailable, NotFound
 from stepseal.server.intake import Intake
 from tests.server.running import running
+from tests.waiting import until
 
 JSON = {"Content-Type": "application/json"}
 
@@ -84,3 +85,33 @@ def test_refusals_are_in_the_form_that_exporters_expect(embedded):
         assert server.call("writer", "POST", "/v1/traces", headers={"Content-Type": "text/plain"}).status_code == 415
         broken = server.call("writer", "POST", "/v1/traces", headers=JSON, content=b"{")
         assert (broken.status_code, list(broken.json())) == (400, ["message"])
+
+
+def test_steps_that_cannot_be_written_show_in_status_until_they_are(embedded, monkeypatch):
+    def down(*arguments):
+        raise LogUnavailable("the disk is full")
+
+    with running(embedded) as server:
+        server.token("writer")
+        with monkeypatch.context() as patch:
+            patch.setattr("stepseal.access.request.Request.write", down)
+            export(server, span(10))
+            assert until(lambda: embedded.status()["staged"]["reason"]) == "the disk is full"
+        assert released(embedded, 1)
+    assert embedded.status()["staged"] == {"spans": 0, "bytes": 0, "stuck_s": 0, "reason": None}
+
+
+def test_a_ledger_that_cannot_be_read_holds_up_spans_only_once(embedded, monkeypatch):
+    asked = []
+
+    def no_worker(*arguments):
+        asked.append(arguments)
+        raise LogUnavailable("no worker")
+
+    with running(embedded) as server:
+        server.token("writer")
+        monkeypatch.setattr("stepseal.server.intake.Ledger.query", no_worker)
+        for trace in (1, 2):
+            export(server, span(trace * 10))
+            assert released(embedded, trace)
+    assert len(asked) == 1

@@ -326,3 +326,8 @@ def test_messages_in_log_records_are_recorded_once_whenever_they_come(releases):
 
 def test_late_log_records_do_not_repeat_the_answer_that_their_span_gave():
     assert contents(steps_of([model(2, None, says("assistant", "Here."))], CHOICE)) == ["Here."]
+
+
+def test_no_question_is_lost_among_hundreds_of_nested_agents():
+    spans = [plain_agent(number, number - 1 or None, f"({number})") for number in range(1, 301)]
+    assert contents(steps_of(spans)) == [f"({number})" for number in range(1, 301)]
