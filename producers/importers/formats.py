@@ -194,7 +194,7 @@ class _Reading:
         """The records inside a list or a wrapper such as {"runs": [...]}, and the wrapper's other fields."""
         if isinstance(value, list):
             return None if not value or _is_transcript(value) else (value, {})
-        if not isinstance(value, dict) or is_atif(value):
+        if not isinstance(value, dict) or is_atif(value) or is_trace_json(value):
             return None
         for name in _LISTS:
             if isinstance(items := value.get(name), list) and items and isinstance(items[0], dict):

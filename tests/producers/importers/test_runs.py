@@ -3,6 +3,7 @@ import json
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from opentelemetry.sdk.trace import TracerProvider
 
 from stepseal.producers.importers.formats import Options
 from stepseal.producers.importers.load import import_file
@@ -201,3 +202,12 @@ def test_a_log_or_an_embedding_request_with_an_input_is_no_run(read):
     line = {"session_id": "s", "event": "llm", "model": "m", "input": [{"role": "user", "content": "Go"}]}
     assert read([line]).findings.formats == ["event log"]
     assert read([{"model": "m", "input": "Go"}]).steps == []
+
+
+def test_a_failed_span_from_the_console_exporter_is_a_span_and_no_list_of_events(read):
+    tracer = TracerProvider().get_tracer("test")
+    attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "refund"}
+    with pytest.raises(ValueError, match="No"), tracer.start_as_current_span("refund", attributes=attributes) as span:
+        raise ValueError("No")
+    found = read(span.to_json())
+    assert (found.types, found.problems) == (["tool_call", "tool_result"], [])
