@@ -89,7 +89,9 @@ class Clause(NamedTuple):
     def spans(self, folded: str) -> Iterator[tuple[int, int]]:
         first, *rest = map(re.escape, self.words)
         # The boundary is checked after the first word, so that the engine can skip ahead to it.
-        pattern = f"{first}(?<![^ ]{first})" + "".join(f" +{word}" for word in rest) + "(?![^ ])"
+        # It looks back by a count, which takes no longer for a long word.
+        starts = f"{first}(?<![^ ](?s:.{{{len(self.words[0])}}}))"
+        pattern = starts + "".join(f" ++{word}" for word in rest) + "(?![^ ])"
         return (found.span() for found in re.finditer(pattern, folded))
 
 
