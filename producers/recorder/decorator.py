@@ -2,177 +2,164 @@
 
 import functools
 import inspect
-import os
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection, Generator
+from contextlib import closing, nullcontext, suppress
 from typing import Any, TypeVar, overload
 
-from stepseal.core.errors import InvalidInput
-from stepseal.core.text import as_line
-from stepseal.core.values import jsonable
-from stepseal.producers.recorder.calls import LIVE, TOOL_START, Call, recording_session
-from stepseal.producers.recorder.requested import Request
-from stepseal.producers.recorder.results import Annotation
+from stepseal.producers.recorder.calls import Call
+from stepseal.producers.recorder.generators import Items
+from stepseal.producers.recorder.tool import Tool
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
 
 recorded_names: set[str] = set()
-_SUMMARY_CHARS = 1000
 
 
 @overload
-def recorded(function: F, /) -> F: ...
+def recorded(function: F, /, *, name: str | None = None, ignore: Collection[str] = ()) -> F: ...
 @overload
 def recorded(*, name: str | None = None, ignore: Collection[str] = ()) -> Callable[[F], F]: ...
-def recorded(function: Any = None, /, *, name: str | None = None, ignore: Collection[str] = ()) -> Any:
-    """Log each call made inside a `ledger.session(…)` block. Outside one, the function just runs.
+def recorded(
+    function: F | None = None, /, *, name: str | None = None, ignore: Collection[str] = ()
+) -> F | Callable[[F], F]:
+    """Log each call made inside a `ledger.session(…)` block, and answer it in a re-run. Outside one, it just runs.
 
-    `name` is the tool's name as the model knows it. Parameters in `ignore` are neither stored nor compared.
+    If a call can't be logged, it raises and the function does not run. Once the function has run, the caller gets its
+    result, and a failure to log that is raised by the ledger's `flush` or `close`.
+
+    function: a function, generator or method, sync or async. It keeps its signature.
+    name: the tool's name as the model knows it. By default, the function's own.
+    ignore: parameters to neither store nor compare. `self`, `cls` and a framework's context are always ignored.
     """
-    if function is None:
-        return lambda function: _wrap(function, name, ignore)
-    return _wrap(function, name, ignore)
+
+    def decorate(function: F) -> F:
+        wrapped: F = _wrap(function, name, ignore)
+        return wrapped
+
+    return decorate if function is None else decorate(function)
 
 
-def _wrap(function: Callable[..., Any], name: str | None, ignore: Collection[str]) -> Callable[..., Any]:
-    tool = _Tool(function, name, ignore)
+def _wrap(function: Any, name: str | None, ignore: Collection[str]) -> Any:
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(_wrap(function.__func__, name, ignore))
+    tool = Tool(function, name, ignore)
+    recorded_names.add(tool.name)
+    # A framework asks a tool which of these it is, so the wrapper must be the same.
+    if inspect.isasyncgenfunction(function):
+        return functools.wraps(function)(_async_generator(function, tool))
+    if inspect.isgeneratorfunction(function):
+        return functools.wraps(function)(_generator(function, tool))
+    return functools.wraps(function)((_coroutine if inspect.iscoroutinefunction(function) else _plain)(function, tool))
 
-    @functools.wraps(function)
+
+def _plain(function: Callable[..., Any], tool: Tool) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if not (call := tool.start(args, kwargs)):
             return function(*args, **kwargs)
-        if call.answer:
-            return tool.replay_async(call) if call.awaited else tool.replay(call)
+        if call.answer and call.awaited:
+            return _awaited(tool, call, function)
         with call.running():
-            value = function(*args, **kwargs)
+            value = tool.replay(call) if call.answer else function(*args, **kwargs)
         call.awaited = inspect.iscoroutine(value)  # As from an async function under another decorator.
         if call.awaited:
-            return tool.finish_async(call, value)
-        return tool.finish(call, value)
-
-    @functools.wraps(function)
-    async def run_async(*args: Any, **kwargs: Any) -> Any:
-        # Logged from the event loop itself: through a thread, identical calls could swap places.
-        if not (call := tool.start(args, kwargs)):
-            return await function(*args, **kwargs)
-        if call.answer:
-            return await tool.replay_async(call)
-        with call.running():
-            value = await function(*args, **kwargs)
-        return tool.finish(call, value)
-
-    return run_async if inspect.iscoroutinefunction(function) else run
-
-
-class _Tool:
-    def __init__(self, function: Callable[..., Any], name: str | None, ignore: Collection[str]) -> None:
-        if not callable(function):
-            raise InvalidInput('@recorded goes on a function; give a name as @recorded(name="…")')
-        self.name = name or getattr(function, "__name__", type(function).__name__)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise InvalidInput(f"{self.name} is a generator, which can't be recorded: return a list")
-        self._signature = inspect.signature(function)
-        self._parameters = parameters = self._signature.parameters
-        self._ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-        self._rest = next((key for key, each in parameters.items() if each.kind is each.VAR_KEYWORD), None)
-        if not self._rest and (unknown := self._ignored - parameters.keys()):
-            raise InvalidInput(f"{self.name} has no parameter {min(unknown)!r} to ignore")
-        self._ignored |= {"self", "cls"}.intersection(list(parameters)[:1])
-        self._types = {key: Annotation(function, key) for key in (*parameters, "return")}
-        recorded_names.add(self.name)
-
-    def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-        if not (session := recording_session(self.name)):
-            return None
-        try:
-            binding = self._signature.bind(*args, **kwargs)
-        except TypeError:  # Logged as given; the function then raises its own error.
-            positional = dict(zip(self._parameters, args, strict=False))
-            passed = bound = self._plain(positional | kwargs)
-        else:
-            passed = self._plain(binding.arguments)
-            binding.apply_defaults()
-            bound = self._plain(binding.arguments)
-
-        def same_tool(request: Request) -> bool:
-            return request.name == self.name
-
-        request = session.requests.take(
-            session.session_id, lambda each: same_tool(each) and not self._changed(each.arguments, bound), same_tool
-        )
-        metadata: dict[str, Any] = {"asked": passed}
-        if request and request.arguments is not None:
-            metadata["asked"] = request.arguments
-            if changed := self._changed(request.arguments, bound):
-                metadata["arguments_changed"] = changed
-        return Call(
-            session,
-            TOOL_START if request else "tool_call",  # A request is a `tool_call` already.
-            f"{self.name}({as_line(bound, _SUMMARY_CHARS) if bound else ''})",
-            self.name,
-            tool_call_id=request.tool_call_id if request else f"call_{os.urandom(8).hex()}",
-            input=bound,
-            metadata=metadata,
-        )
-
-    def finish(self, call: Call, value: Any) -> Any:
-        try:
-            plain, form = self._types["return"].encode(value)
-        except InvalidInput as error:
-            call.finish(None, {"unrecorded": str(error)})
-        else:
-            call.finish(plain, {"form": form})
+            return _awaited(tool, call, lambda: value)
+        call.finish(*tool.result(call, value))
         return value
 
-    async def finish_async(self, call: Call, pending: Awaitable[Any]) -> Any:
-        with call.running():
-            value = await pending
-        return self.finish(call, value)
+    return run
 
-    async def replay_async(self, call: Call) -> Any:
+
+def _coroutine(function: Callable[..., Any], tool: Tool) -> Callable[..., Any]:
+    async def run(*args: Any, **kwargs: Any) -> Any:
+        if not (call := await tool.astart(args, kwargs)):
+            return await function(*args, **kwargs)
+        return await _awaited(tool, call, lambda: function(*args, **kwargs))
+
+    return run
+
+
+async def _awaited(tool: Tool, call: Call, live: Callable[[], Any]) -> Any:
+    if call.answer:
         await call.wait_if_cancelled()
-        return self.replay(call)
+    async with call.arunning():
+        value = tool.replay(call) if call.answer else await live()
+    await call.session.in_order(call.finish, *tool.result(call, value))
+    return value
 
-    def replay(self, call: Call) -> Any:
-        assert call.answer
-        result, replacement = call.answer.result, call.answer.replacement
-        if error := call.recorded_error():
-            call.fail(error)
-            raise error
-        if replacement is not LIVE or result is None:
-            is_plain = type(replacement) in (dict, list, str, int, float)
-            return self.finish(call, self._types["return"].coerce(jsonable(replacement)) if is_plain else replacement)
-        plain = result.content if result.output is None else result.output
-        form = result.metadata.get("form")
-        call.finish(plain, {"form": form})
+
+def _generator(function: Callable[..., Any], tool: Tool) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        if not (call := tool.start(args, kwargs)):
+            return (yield from function(*args, **kwargs))
+        items, sent, thrown = Items(call, tool.item_type), None, None
         try:
-            return self._types["return"].decode(plain, form)
-        except InvalidInput as why:
-            call.diverge(str(why))
+            source = items.replayed() if call.answer else function(*args, **kwargs)
+            while True:
+                with call.resumed():
+                    item = source.throw(thrown) if thrown else source.send(sent)
+                items.add(item)
+                try:
+                    sent, thrown = (yield item), None
+                except GeneratorExit:
+                    with call.resumed():
+                        source.close()
+                    raise
+                except BaseException as error:
+                    sent, thrown = None, error
+                items.receive(sent, thrown)
+        except StopIteration as end:
+            items.end(returned=end.value)
+            return end.value
+        except BaseException as error:
+            items.end(error)
+            raise
 
-    def _plain(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        flat = dict(arguments)
-        if self._rest and isinstance(rest := flat.get(self._rest), dict):
-            del flat[self._rest]
-            flat |= rest
-        plain: dict[str, Any] = jsonable({key: value for key, value in flat.items() if key not in self._ignored})
-        return plain
+    return run
 
-    def _changed(self, asked: Any, bound: dict[str, Any]) -> list[str]:
-        """Arguments that were altered, dropped, or moved off their default. A conversion to type is no change."""
-        if not isinstance(asked, dict):
-            return [] if asked in (None, "") else list(bound)
-        if len(bound) == 1 and asked and not asked.keys() & bound.keys() and isinstance(*bound.values(), dict):  # type: ignore[call-arg]
-            asked = dict.fromkeys(bound, asked)  # The fields of one model, which frameworks offer as the parameters.
-        changed = [
-            key
-            for key, value in asked.items()
-            if key not in self._ignored and not (key in bound and self._same(key, value, bound[key]))
-        ]
-        for key, parameter in self._parameters.items():
-            unasked = key in bound and key not in asked and parameter.default is not parameter.empty
-            if unasked and jsonable(parameter.default) != bound[key]:
-                changed.append(key)
-        return changed
 
-    def _same(self, key: str, asked: Any, bound: Any) -> bool:
-        return bool(asked == bound or (key in self._types and jsonable(self._types[key].coerce(asked)) == bound))
+def _async_generator(function: Callable[..., Any], tool: Tool) -> Callable[..., Any]:
+    async def run(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        call = await tool.astart(args, kwargs)
+        items, sent, thrown = call and Items(call, tool.item_type), None, None
+        resumed = call.resumed if call else nullcontext
+        try:
+            if call and call.answer:
+                assert items
+                source = _as_async(items.replayed())
+            else:
+                source = function(*args, **kwargs)
+            while True:
+                with resumed():
+                    item = await (source.athrow(thrown) if thrown else source.asend(sent))
+                if items:
+                    items.add(item)
+                try:
+                    sent, thrown = (yield item), None
+                except GeneratorExit:
+                    with resumed():
+                        await source.aclose()
+                    raise
+                except BaseException as error:
+                    sent, thrown = None, error
+                if items:
+                    items.receive(sent, thrown)
+        except BaseException as error:
+            is_done = isinstance(error, StopAsyncIteration)
+            if call and items:
+                await call.session.in_order(items.end, None if is_done else error)
+            if not is_done:
+                raise
+
+    return run
+
+
+async def _as_async(source: Generator[Any, Any, Any]) -> AsyncGenerator[Any, Any]:
+    with suppress(StopIteration), closing(source):
+        item = next(source)
+        while True:
+            try:
+                sent = yield item
+            except Exception as thrown:
+                item = source.throw(thrown)
+            else:
+                item = source.send(sent)

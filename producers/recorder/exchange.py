@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from weakref import WeakKeyDictionary
 
 from stepseal.core.errors import InvalidInput
+from stepseal.core.redaction import REDACTED, Redact, without_nested_url_keys, without_url_keys
 from stepseal.core.step import MAX_STEP_BYTES
 from stepseal.core.values import dumps, jsonable
 from stepseal.producers.dialects import model
@@ -33,10 +34,10 @@ from stepseal.producers.recorder.requested import Request, Requested
 from stepseal.producers.recorder.results import encode_exception
 from stepseal.producers.recorder.session import Writer
 
-REDACTED = "[redacted]"
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig|credential|passw", re.IGNORECASE)
 _KEPT_HEADERS = ("content-type", "location", "request-id", "x-request-id", "x-should-retry", "retry-after")
 _MODEL_IN_PATH = re.compile(r"/models?/([^/]{1,256}?)(?::\w+|/(?:converse|invoke)[\w-]*)$")  # Gemini and Bedrock.
+_SERVER_URL = re.compile(rb'("server_url": ?)("(?:[^"\\]|\\.)*+")')
 _INSTRUCTORS = ("system", "developer")
 _MIN_SECRET_CHARS = 6
 
@@ -54,7 +55,7 @@ class Exchange:
         self._logged = False
         self._tools_logged = 0
         self._lock = threading.RLock()
-        body = _request_body(request)
+        body = _request_body(request, session.redact)
         in_path = _MODEL_IN_PATH.search(request.url.path)
         self._model = (label(lookup(body, "model")) or (in_path[1] if in_path else ""))[:256] or None
         self._is_held = bool(lookup(body, "previous_response_id", "conversation"))
@@ -92,10 +93,10 @@ class Exchange:
     def _content_type(self) -> str:
         return str(lookup(self._head, "headers.content-type"))
 
-    def receive(self, chunk: bytes) -> None:
-        """Logs at a stream's last event, since an agent may act on that event and never read past it."""
+    def receive(self, chunk: bytes) -> bool:
+        """Whether to `end` now. An agent may act on a stream's last event, and never read past it."""
         if self._logged or len(self._body) > MAX_STEP_BYTES:
-            return
+            return False
         if not self._body and any(kind in self._content_type for kind in (EVENT_STREAM, AWS_EVENT_STREAM)):
             self.call.requests.stream_began(self.call.session.session_id, self._catch_up)
         self._body += chunk
@@ -103,7 +104,12 @@ class Exchange:
             start, self._scanned = self._scanned, len(self._body) - len(chunk) + line_end
             if LAST_EVENT.search(self._body, start, self._scanned):
                 self._body += b"" if self._body.endswith((b"\n\n", b"\r\n\r\n")) else b"\n"
-                self.end()
+                return True
+        return False
+
+    async def aend(self, error: BaseException | None = None, *, read_to_end: bool = False) -> None:
+        if not self._logged:
+            await self.call.session.in_order(partial(self.end, error, read_to_end=read_to_end))
 
     def end(self, error: BaseException | None = None, *, read_to_end: bool = False) -> None:
         """Log the reply, or as much of it as came. Only the first call counts."""
@@ -112,7 +118,7 @@ class Exchange:
             if self._logged:
                 return
             self._logged = True
-            body = bytes(self._body)
+            body = _SERVER_URL.sub(_without_echoed_keys, bytes(self._body))
             if self._head and self._head["status"] >= 400:  # A refusal may quote the key.
                 body = self._scrub(body)
             output = self._head and self._head | stored_body(body)
@@ -279,10 +285,11 @@ def _secrets(request: Any) -> list[str]:
 def _clean(url: str) -> str:
     parts = urlsplit(url)
     query = [(name, REDACTED if _SECRET_NAME.search(name) else value) for name, value in parse_qsl(parts.query, True)]
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query=urlencode(query, safe="[]")).geturl()
+    url = parts._replace(netloc=parts.netloc.rpartition("@")[2], query=urlencode(query, safe="[]")).geturl()
+    return without_url_keys(f"://{url}")[3:]  # A parameter may be a URL with keys of its own.
 
 
-def _request_body(request: Any) -> Any:
+def _request_body(request: Any, redact: Redact | None) -> Any:
     """JSON as data. Anything else, such as an upload, as its size and hash."""
     content = request.content
     if not content:
@@ -292,10 +299,20 @@ def _request_body(request: Any) -> Any:
     except ValueError:
         if boundary := request.headers.get("content-type", "").partition("boundary=")[2]:
             content = content.replace(boundary.encode(), b"")  # It is random.
+        if redact:  # A hash would confirm a guess at a secret.
+            content = redact(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         return {"bytes": len(content), "sha256": sha256(content).hexdigest()}
     # The headers that a provider is to send on to a remote tool travel in the body.
     for name in ("tools", "mcp_servers") if isinstance(body, dict) else ():
         for tool in body[name] if isinstance(body.get(name), list) else ():
             if isinstance(tool, dict):
                 tool |= dict.fromkeys(tool.keys() & {"headers", "authorization", "authorization_token"}, REDACTED)
-    return body
+    return without_nested_url_keys(body)
+
+
+def _without_echoed_keys(match: re.Match[bytes]) -> bytes:
+    """The Responses API repeats the request's tools in its reply."""
+    with suppress(ValueError):
+        if (clean := without_url_keys(url := parse_json(match[2]))) != url:
+            return match[1] + dumps(clean)
+    return match[0]

@@ -1,22 +1,27 @@
 """Results and exceptions, to JSON and back. A record can choose only among types that the code already has."""
 
 import base64
+import inspect
 import types
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, ConfigDict, PydanticUserError, RootModel, SecretStr, TypeAdapter
 
+from stepseal.core.arrays import array_kind
 from stepseal.core.errors import InvalidInput
-from stepseal.core.values import dumps, jsonable
+from stepseal.core.values import dumps, hidden_fields, jsonable
+from stepseal.producers.recorder.layouts import layout, rebuilt
 
 _SCALARS: dict[type, Callable[[Any], Any]] = {
     float: float,  # NaN and the infinities are stored as text.
@@ -31,6 +36,14 @@ _SCALARS: dict[type, Callable[[Any], Any]] = {
 }
 _SCALARS_BY_NAME = {kind.__name__: read for kind, read in _SCALARS.items()}
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_BLANKS: tuple[tuple[Any, Any], ...] = (
+    (bool, False),
+    (int | float | Decimal, 0),
+    (str | SecretStr, "[hidden]"),
+    (bytes, ""),
+    (Mapping, {}),
+    (Collection, []),
+)
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings")
 
 
@@ -48,6 +61,9 @@ def _shape(value: Any) -> Any:
     if kind in _SCALARS:
         return kind.__name__
     if kind is not dict and kind not in _SEQUENCES.values():
+        with suppress(Exception):
+            if (name := array_kind(value)) and (found := layout(name, value, _shape)):
+                return {"is": name, "layout": found}
         raise _OwnClass
     items = value.values() if kind is dict else value
     if kind in (set, frozenset):  # In the order that `jsonable` gives them.
@@ -66,6 +82,8 @@ def _shaped(plain: Any, shape: Any) -> Any:
         return plain
     if isinstance(shape, str):
         return _SCALARS_BY_NAME[shape](plain)
+    if "layout" in shape:
+        return rebuilt(shape["is"], plain, shape["layout"], _shaped)
     if shape["is"] == "str":
         return base64.b64decode(shape["bytes"]).decode(errors="surrogatepass")
     items = plain.values() if shape["is"] == "dict" else plain
@@ -76,15 +94,42 @@ def _shaped(plain: Any, shape: Any) -> Any:
     return dict(zip([_shaped(*key) for key in shape["keys"]] if "keys" in shape else plain, items, strict=True))
 
 
-def _holds_iterator(value: Any) -> bool:
-    if isinstance(value, BaseModel):
-        value = dict(iter(value))
-    elif is_dataclass(value):
-        value = [getattr(value, each.name, None) for each in fields(value)]
-    if isinstance(value, Mapping | list | tuple | set | frozenset):
-        items: Collection[Any] = value.values() if isinstance(value, Mapping) else value
-        return any(map(_holds_iterator, items))
-    return isinstance(value, Iterator)
+def _hidden(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The path of each hidden field, and a blank of its type. In a set, where an item has no place, a step is None."""
+    if isinstance(value, Iterator):  # Serialising it would leave the caller an empty one.
+        raise InvalidInput("it is or holds an iterator, which can be read only once: return a list")
+    kind: type = type(value)
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, RootModel):
+        yield from _hidden(value.root, path)
+    elif isinstance(value, BaseModel | Mapping):
+        items = value.items() if isinstance(value, Mapping) else iter(value)
+    elif is_dataclass(kind):
+        items = ((each.name, getattr(value, each.name, None)) for each in fields(value))
+    elif isinstance(value, list | tuple):
+        items = enumerate(value)
+    elif isinstance(value, set | frozenset | deque):
+        items = ((None, item) for item in value)
+    for key, item in items:
+        if key in hidden_fields(kind):
+            yield (*path, key), next((blank for kinds, blank in _BLANKS if isinstance(item, kinds)), None)
+        else:
+            yield from _hidden(item, (*path, key))
+
+
+def _exclusions(paths: Iterable[tuple[Any, ...]]) -> dict[Any, Any]:
+    """As pydantic takes them."""
+    root: dict[Any, Any] = {}
+    for *parents, name in paths:
+        reduce(lambda holder, key: holder.setdefault(key, {}), parents, root)[name] = True
+    return root
+
+
+def _with_blanks(plain: Any, hidden: list[Any]) -> Any:
+    plain = deepcopy(plain)
+    for (*parents, name), blank in hidden:
+        reduce(lambda holder, key: holder[key if isinstance(holder, list) else str(key)], parents, plain)[name] = blank
+    return plain
 
 
 def _adapter(annotation: Any) -> TypeAdapter[Any] | None:
@@ -94,27 +139,31 @@ def _adapter(annotation: Any) -> TypeAdapter[Any] | None:
     return None
 
 
-class Annotation:
-    """The declared type of a function's parameter, or of its "return"."""
+def declared_type(function: Callable[..., Any], name: str) -> Any:
+    """Of a parameter, or of "return". Resolved alone: a name that only type checkers see must not spoil the others."""
+    with suppress(Exception):
+        function = inspect.unwrap(function)
+        holder = types.SimpleNamespace(__annotations__={name: function.__annotations__[name]})
+        nearby = {}
+        with suppress(ValueError):  # A cell that is still empty.
+            nearby = dict(inspect.getclosurevars(function).nonlocals)
+        return typing.get_type_hints(holder, function.__globals__, nearby, include_extras=True)[name]
+    return Any
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self._function, self._name = function, name
+
+class Annotation:
+    """A declared type, which is resolved on first use."""
+
+    def __init__(self, resolve: Callable[[], Any]) -> None:
+        self._resolve = resolve
 
     @cached_property
-    def _declared(self) -> Any:
-        """Resolved on first use, and alone: a name that only type checkers see must not spoil the others."""
-        import inspect
-
-        with suppress(Exception):
-            function = inspect.unwrap(self._function)
-            holder = types.SimpleNamespace(__annotations__={self._name: function.__annotations__[self._name]})
-            nearby = dict(inspect.getclosurevars(function).nonlocals)
-            return typing.get_type_hints(holder, function.__globals__, nearby, include_extras=True)[self._name]
-        return Any
+    def declared(self) -> Any:
+        return self._resolve()
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:
-        return None if self._declared is Any else _adapter(self._declared)
+        return None if self.declared is Any else _adapter(self.declared)
 
     def coerce(self, plain: Any) -> Any:
         """JSON data as the declared type, or as it is if it does not fit."""
@@ -124,21 +173,33 @@ class Annotation:
 
     def encode(self, value: Any) -> tuple[Any, dict[str, Any]]:
         """The value as JSON data, and what `decode` needs besides."""
+        try:
+            return self._encode(value)
+        except InvalidInput:
+            raise
+        except Exception as error:  # Reading a user's object runs the user's code.
+            raise InvalidInput(f"reading it raised {type(error).__name__}") from None
+
+    def _encode(self, value: Any) -> tuple[Any, dict[str, Any]]:
         plain = jsonable(value)
         with suppress(_OwnClass):
             return plain, {"shape": _shape(value)}
-        if _holds_iterator(value):  # Serialising it would leave the caller an empty one.
-            raise InvalidInput("it is or holds an iterator, which can be read only once: return a list")
-        name = type(value).__qualname__
-        if adapter := self._adapter_for(name):
+        name, hidden = type(value).__qualname__, dict(_hidden(value))
+        if (adapter := self._adapter_for(name)) and not any(None in path for path in hidden):
             with suppress(Exception):  # A user's serialiser or validator must not cost the caller its result.
-                plain = jsonable(adapter.dump_python((value,), mode="json", round_trip=True, warnings="error")[0])
+                left_out = {0: _exclusions(hidden)} if hidden else None
+                dumped = adapter.dump_python((value,), mode="json", round_trip=True, warnings="error", exclude=left_out)
+                plain = jsonable(dumped[0])
                 # A subclass of a standard type, such as a Counter under `-> dict`, comes back as that type.
                 if isinstance(value, dict | list | tuple | str | int | float):
                     shape = _shape(standard := _validate(adapter, plain))
                     if standard == value:
                         return jsonable(standard), {"shape": shape}
-        return plain, {"class": name}
+        return plain, {"class": name} | ({"hidden": jsonable(list(hidden.items()))} if hidden else {})
+
+    def replacement(self, value: Any) -> Any:
+        """What a fork returns when it is given `value`."""
+        return self.coerce(jsonable(value)) if type(value) in (dict, list, str, int, float) else value
 
     def decode(self, plain: Any, form: Any) -> Any:
         """`form` is from `encode`, and None for a result that the recorder did not write."""
@@ -148,7 +209,12 @@ class Annotation:
             if "class" not in form:
                 return _shaped(plain, form["shape"])
             adapter = self._adapter_for(form["class"])
-            value = _validate(adapter, plain) if adapter else plain
+            try:
+                value = _validate(adapter, plain) if adapter else plain
+            except ValueError:  # A hidden field may have no default.
+                if not (adapter and "hidden" in form):
+                    raise
+                value = _validate(adapter, _with_blanks(plain, form["hidden"]))
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             raise InvalidInput(f"the recorded result does not fit the function's return type: {error}") from None
         try:
@@ -162,7 +228,7 @@ class Annotation:
 
     def _adapter_for(self, name: str) -> TypeAdapter[Any] | None:
         """A member of the declared union, or a subclass of one, where that is what was returned."""
-        declared = self._declared
+        declared = self.declared
         is_union = typing.get_origin(declared) in (typing.Union, types.UnionType)
         for member in typing.get_args(declared) if is_union else (declared,):
             if isinstance(member, type) and member not in (Any, object) and member.__module__ != "builtins":
@@ -189,7 +255,8 @@ def _class_name(kind: type) -> str:
 
 def encode_exception(error: BaseException) -> dict[str, Any]:
     """Only attributes of standard types are kept: one such as `request` may hold credentials."""
-    own = dict(vars(error))
+    kind: type = type(error)
+    own = {name: value for name, value in vars(error).items() if name not in hidden_fields(kind)}
     if isinstance(error, OSError) and error.filename is not None:
         own["filename"] = error.filename
     attributes = {}

@@ -1,8 +1,10 @@
 """A session block, which saves repeating the ids."""
 
 import functools
+import sys
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextlib import suppress
+from contextvars import copy_context
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 from weakref import WeakKeyDictionary
@@ -13,16 +15,14 @@ from stepseal.core.step import StepType
 from stepseal.core.values import jsonable
 from stepseal.producers.publishers.outlet import current_diversion, diverted
 from stepseal.producers.publishers.receipt import Receipt
+from stepseal.producers.recorder import blocks, frameworks
 from stepseal.producers.recorder.recorder import Recorder
 from stepseal.producers.recorder.requested import Request, Requested
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# A stack, innermost last. Each thread and task has its own, even when they share one Session.
-_open: ContextVar[tuple["Writer", ...]] = ContextVar("stepseal_sessions", default=())
 _requested: WeakKeyDictionary[object, Requested] = WeakKeyDictionary()  # By where the steps go.
-_entered: list[None] = []  # One for each open block, in any thread: a count that needs no lock.
 
 
 async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -32,11 +32,8 @@ async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwar
 
 
 def current_writer() -> "Writer | None":
-    return next(reversed(_open.get()), None)
-
-
-def any_session_open() -> bool:
-    return bool(_entered)
+    block = blocks.innermost()
+    return block.writer if block else None
 
 
 class Writer:
@@ -54,6 +51,31 @@ class Writer:
         for watch in () if diversion else self.recorder.watchers:
             watch(step, receipt.step_id)
         return receipt
+
+    async def in_order(
+        self, work: Callable[..., T], *args: Any, if_cancelled: Callable[[T, BaseException], object] | None = None
+    ) -> T:
+        """Do work that logs on the recorder's thread, in the order asked, so that the event loop can go on.
+
+        It is done even if the task is cancelled. `if_cancelled` then follows, with its result and the cancellation.
+        """
+        context, lane = copy_context(), blocks.current_lane()
+        context.run(blocks.borrowed_lane.set, lane)
+        future = None
+        if lane[1] and not getattr(current_diversion() or self.diversion, "writes_nothing", False):
+            with suppress(RuntimeError):  # The interpreter is exiting.
+                future = self.recorder.submit(lambda: context.run(work, *args))
+        if future is None:
+            return work(*args)
+        asyncio = sys.modules["asyncio"]
+        try:
+            result: T = await asyncio.shield(asyncio.wrap_future(future))
+        except asyncio.CancelledError as error:
+            if if_cancelled:
+                cancelled = error
+                self.recorder.submit(lambda: context.run(if_cancelled, future.result(), cancelled))
+            raise
+        return result
 
     @property
     def requests(self) -> Requested:
@@ -92,11 +114,14 @@ class Session:
     def carry(self, function: Callable[P, T]) -> Callable[P, T]:
         """`function`, made to run inside this block, and any re-run around it, in whichever thread calls it."""
         context = copy_context()
-        context.run(_open.set, (*_open.get(), self._writer))
+
+        def inside(*args: P.args, **kwargs: P.kwargs) -> T:
+            with blocks.pinned(self._writer):
+                return function(*args, **kwargs)
 
         @functools.wraps(function)
         def carried(*args: P.args, **kwargs: P.kwargs) -> T:
-            return context.copy().run(function, *args, **kwargs)
+            return context.copy().run(inside, *args, **kwargs)
 
         return carried
 
@@ -113,28 +138,23 @@ class Session:
         return await in_thread(self.end, outcome, **fields)
 
     def __enter__(self) -> Self:
-        _open.set((*_open.get(), self._writer))
-        _entered.append(None)
+        blocks.enter(self._writer)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._leave()
+        blocks.leave(self._writer)
         self._log_failure(error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._leave()
-        if error:
+        blocks.leave(self._writer)
+        if isinstance(error, Exception):
             await in_thread(self._log_failure, error)
 
-    def _leave(self) -> None:
-        _open.set(_open.get()[:-1])
-        _entered.pop()
-
     def _log_failure(self, error: BaseException | None) -> None:
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and not frameworks.is_pause(error):
             try:
                 self.log_step(StepType.ERROR, error, error=type(error).__name__)
             except Exception as failure:  # The agent's own exception matters more.

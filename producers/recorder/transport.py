@@ -44,14 +44,14 @@ class RecordingTransport(_Transport):  # type: ignore[misc]
         if not (session := recording_session(request.url.path)):
             return await self._sender(library.AsyncHTTPTransport).handle_async_request(request)
         await request.aread()
-        exchange = Exchange(session, request)
+        exchange = await session.in_order(Exchange, session, request, if_cancelled=Exchange.end)
         if exchange.call.answer:
             await exchange.call.wait_if_cancelled()
-            return _replayed(library, exchange)
+            return await session.in_order(_replayed, library, exchange)
         try:
             response = await self._sender(library.AsyncHTTPTransport).handle_async_request(request)
         except BaseException as error:
-            exchange.end(error)
+            await exchange.aend(error)
             raise
         return _passed_on(library, exchange, response)
 
@@ -91,7 +91,8 @@ class _Tee:
     def __iter__(self) -> Iterator[bytes]:
         try:
             for chunk in self._source.iter_bytes():
-                self._exchange.receive(chunk)
+                if self._exchange.receive(chunk):
+                    self._exchange.end()
                 yield chunk
             if self._error:
                 raise self._error
@@ -103,14 +104,15 @@ class _Tee:
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
             async for chunk in self._source.aiter_bytes():
-                self._exchange.receive(chunk)
+                if self._exchange.receive(chunk):
+                    await self._exchange.aend()
                 yield chunk
             if self._error:
                 raise self._error
         except BaseException as error:
-            self._exchange.end(None if isinstance(error, GeneratorExit) else error)
+            await self._exchange.aend(None if isinstance(error, GeneratorExit) else error)
             raise
-        self._exchange.end(read_to_end=True)
+        await self._exchange.aend(read_to_end=True)
 
     def close(self) -> None:
         try:
@@ -121,7 +123,7 @@ class _Tee:
 
     async def aclose(self) -> None:
         try:
-            self._exchange.end()
+            await self._exchange.aend()
         finally:
             if not self._source.is_closed:
                 await self._source.aclose()

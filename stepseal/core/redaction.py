@@ -17,7 +17,9 @@ Redact = Callable[[str], str]
 REDACTED = "[redacted]"
 
 _TOKEN = "[A-Za-z0-9_-]"
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig|credential|passw", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"auth(?!or(?!i[sz]))|key(?!word)|token|secret|cookie|\bsig\b|signature|credential|passw", re.IGNORECASE
+)
 _URL = re.compile(r"""://[^\s"'<>\\]++""")
 _PARAMETER = re.compile(r"(?<=[?&;#])([\w.\[\]-]{1,64}+)=([^&;#]++)")
 _USER = re.compile(r"^://[^/?#]*@")
@@ -176,6 +178,16 @@ def redact_fields(step: Mapping[str, Any], redact: Redact | None) -> dict[str, A
 def without_url_keys(text: str) -> str:
     """Each URL in `text` without its user, its password or the value of any parameter that is named like a key."""
     return _URL.sub(lambda url: _PARAMETER.sub(_parameter, _USER.sub("://", url[0])), text)
+
+
+def without_nested_url_keys(value: Any, name: str = "") -> Any:
+    """A model's request, with no keys in the fields that hold a URL, such as a remote tool's or an image's."""
+    if isinstance(value, dict):
+        return {key: without_nested_url_keys(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_nested_url_keys(item, name) for item in value]
+    is_url = isinstance(value, str) and name.lower().endswith(("url", "uri", "urls"))
+    return without_url_keys(value) if is_url else value
 
 
 def _parameter(match: re.Match[str]) -> str:

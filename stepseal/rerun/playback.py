@@ -1,21 +1,22 @@
 """Running an agent again on its recorded results: to the end, or up to a fork."""
 
 import logging
-import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NoReturn, Self
 
 from stepseal.core.errors import InvalidInput, StepsealError
 from stepseal.core.recorded import RecordedStep, Trace
+from stepseal.core.redaction import Redact, redact_secrets, redact_value
 from stepseal.core.results.experiments import Difference
 from stepseal.core.step import Step
 from stepseal.core.text import as_line
 from stepseal.producers.publishers.outgoing import Outgoing, readdressed, step_fields
 from stepseal.producers.publishers.outlet import current_diversion, diverted
 from stepseal.producers.publishers.receipt import Receipt
-from stepseal.producers.recorder.calls import Answer, Playback
+from stepseal.producers.recorder.blocks import Lane, current_lane
+from stepseal.producers.recorder.calls import Answer, Attempt, Playback
 from stepseal.producers.recorder.recorder import Recorder
 from stepseal.producers.recorder.session import Session, current_writer
 from stepseal.rerun.difference import FORK, describe, differences
@@ -51,6 +52,8 @@ def unwritten(steps: Sequence[Outgoing]) -> list[Receipt]:
 class Player(Playback):
     """Answers calls from a recording. Users hold it as a `Rerun`."""
 
+    writes_nothing = True
+
     def __init__(
         self, trace: Trace, log_step: Callable[..., Receipt], recorder: Recorder, session_id: str | None = None
     ) -> None:
@@ -62,7 +65,9 @@ class Player(Playback):
         self._divergence: Divergence | None = None
         self._block: ExitStack | None = None
         self._latest: Taped | None = None
-        self._lanes: set[object] = set()
+        self._lanes: set[Lane] = set()
+        self._redact = recorder.redact
+        self._is_redacted = any(step.metadata.get("redacted") for step in trace.steps)
         self._ran_live: set[str | None] = {None}
         # A fork holds the same person's data, so it must come under the same consent.
         about = next((step for step in trace.steps if step.subject_id), None)
@@ -116,14 +121,26 @@ class Player(Playback):
             step.step_type = step.step_type.lower()
         self.steps += kept
 
-    def answer(self, kind: str, name: str, arguments: Any, asked: Any, within: RecordedStep | None) -> Answer | None:
+    def answer(self, attempt: Attempt) -> Answer | None:
         with self._lock:
             if self._divergence:
                 raise self._divergence
-            self._lanes.add(_lane())
-            if taped := self._tape.take(kind, name, arguments, asked, within.step_id if within else None):
+            self._lanes.add(current_lane())
+            for each in self._as_stored(attempt):
+                if taped := self._tape.take(each):
+                    return self._serve(taped)
+            if taped := self._tape.take_earlier(attempt):
                 return self._serve(taped)
-            return self._unmatched(name, arguments)
+            return self._unmatched(each.name, redact_value(each.arguments, self._redact))
+
+    def _as_stored(self, attempt: Attempt) -> Iterator[Attempt]:
+        """The recording may have been redacted by this ledger's setting, by a server's `secrets`, or by both."""
+        yield attempt
+        if self._is_redacted:
+            yield _redacted(attempt, redact_secrets)
+            if self._redact:
+                yield (attempt := _redacted(attempt, self._redact))
+                yield _redacted(attempt, redact_secrets)
 
     def _serve(self, taped: Taped) -> Answer:
         latest, alone = self._latest, self._is_alone()
@@ -134,11 +151,11 @@ class Player(Playback):
         if taped.result is None:
             self.fail(taped.call, "the recording ends before its result; fork the session to run it live")
         result = taped.result.model_copy(deep=True)  # The agent may change what it is given.
-        return Answer(taped.call, result, next_alike=taped.next_alike)
+        return Answer(taped.call, result, next_alike=taped.next_alike, questions=taped.questions)
 
     def _is_alone(self) -> bool:
         """Whether every call so far came from one flow of control, and so has a fixed order."""
-        return len(self._lanes) == 1 and threading.get_ident() == self._thread
+        return len(self._lanes) == 1 and current_lane()[0] == self._thread
 
     def _unmatched(self, name: str, arguments: Any) -> Answer | None:
         nearest = self._tape.nearest(self._waiting(), name, arguments)
@@ -149,7 +166,10 @@ class Player(Playback):
         if nearest.call.name != name and nearest.kind == "tool":
             found: list[Difference] = [{"path": "name", "a": nearest.call.name, "b": name}]
             self.fail(nearest.call, f"in its place came {now}", found)
-        self.fail(nearest.call, "the arguments differ", differences(nearest.call.input, arguments))
+        why = "the arguments differ"
+        if nearest.call.metadata.get("redacted") and not self._redact:
+            why += " (the step was redacted: if by a function, give this ledger the same `redact`)"
+        self.fail(nearest.call, why, differences(nearest.call.input, arguments))
 
     def _waiting(self) -> list[Taped]:
         """A call made from inside another is due only if that one really runs."""
@@ -168,6 +188,8 @@ class Player(Playback):
 
 class Fork(Player):
     """Results up to step `at` come from the recording and later calls are live. All is logged to a new session."""
+
+    writes_nothing = False
 
     def __init__(
         self,
@@ -262,8 +284,6 @@ def _title(step: RecordedStep) -> str:
     return f"{step.step_number} ({as_line(step.name or step.step_type, 80)})"
 
 
-def _lane() -> object:
-    """The task or thread that is calling. Calls from several have no fixed order."""
-    with suppress(KeyError, RuntimeError):
-        return sys.modules["asyncio"].current_task() or threading.get_ident()
-    return threading.get_ident()
+def _redacted(attempt: Attempt, redact: Redact) -> Attempt:
+    name, arguments, asked = redact_value([attempt.name, attempt.arguments, attempt.asked], redact)
+    return attempt._replace(name=name, arguments=arguments, asked=asked)

@@ -9,10 +9,13 @@ from typing import Any
 
 from stepseal.core.pairing import answers
 from stepseal.core.recorded import RecordedStep
+from stepseal.core.redaction import without_nested_url_keys
 from stepseal.core.values import dumps
-from stepseal.producers.recorder.calls import MODEL_CALL, MODEL_RESULT, TOOL_START
+from stepseal.producers.recorder.calls import MODEL_CALL, MODEL_RESULT, TOOL_START, Attempt
 from stepseal.producers.recorder.history import with_whole_requests
 from stepseal.rerun.difference import differences, stable
+
+_MAX_QUESTIONS = 100
 
 
 @dataclass(eq=False)
@@ -22,6 +25,12 @@ class Taped:
     request: RecordedStep | None = None  # The `tool_call` that a `tool_start` carries out.
     used: bool = False
     next_alike: RecordedStep | None = None
+    questions: tuple[Any, ...] = ()  # What the same call paused to ask, before this attempt.
+
+    @property
+    def paused_on(self) -> tuple[Any, ...]:
+        asked = self.result and self.result.metadata.get("questions")
+        return tuple(asked[:1]) if isinstance(asked, list) else ()
 
     @property
     def kind(self) -> str:
@@ -42,10 +51,13 @@ class Tape:
     def __init__(self, steps: Sequence[RecordedStep]) -> None:
         self.calls = _pair(list(with_whole_requests(steps)))
         self._queues: dict[bytes, deque[Taped]] = defaultdict(deque)
+        self._earlier: dict[tuple[str, frozenset[str]], dict[bytes, deque[Taped]]] = {}
         for taped in self.calls:
             queue = self._queues[_key(taped.kind, taped.call.name, taped.call.input or {}, taped.within)]
             if queue:
                 queue[-1].next_alike = taped.call
+                if queue[-1].paused_on or not taped.paused_on:  # A pause after a result begins a new series.
+                    taped.questions = (*queue[-1].questions, *queue[-1].paused_on)[-_MAX_QUESTIONS:]
             queue.append(taped)
         outermost = [taped for taped in self.calls if taped.expected and not taped.within]
         self.sequential = all(
@@ -53,17 +65,36 @@ class Tape:
             for earlier, later in pairwise(outermost)
         )
 
-    def take(self, kind: str, name: str, arguments: Any, asked: Any, within: str | None) -> Taped | None:
+    def take(self, attempt: Attempt) -> Taped | None:
         """The earliest unused call like this one. One logged by hand has only the arguments that were asked for."""
-        queue = self._queues.get(_key(kind, name, arguments, within))
-        if not queue and asked is not None:
-            queue = self._queues.get(_key(kind, name, asked, within))
-            if queue and queue[0].expected:
+        kind, name, arguments, asked, within, _ = attempt
+        taped = _first_unused(self._queues.get(_key(kind, name, arguments, within)))
+        if not taped and asked is not None:
+            taped = _first_unused(self._queues.get(_key(kind, name, asked, within)))
+            if taped and taped.expected:
                 return None
-        if not queue:
+        if taped:
+            taped.used = True
+        return taped
+
+    def take_earlier(self, attempt: Attempt) -> Taped | None:
+        """Version 0.1.0 stored a framework's context, which no two runs share, and some values in another form."""
+        if not attempt.earlier:
             return None
-        queue[0].used = True
-        return queue.popleft()
+        contexts = attempt.earlier.contexts
+        if (queues := self._earlier.get((attempt.name, contexts))) is None:
+            queues = self._earlier[attempt.name, contexts] = defaultdict(deque)
+            for each in self.calls:
+                if each.expected and each.call.name == attempt.name and isinstance(each.call.input, dict):
+                    rest = {key: value for key, value in each.call.input.items() if key not in contexts}
+                    queues[_key(each.kind, attempt.name, rest, each.within)].append(each)
+        try:
+            arguments = attempt.earlier.arguments()
+        except Exception:  # That version could not have recorded it either.
+            return None
+        if taped := _first_unused(queues.get(_key(attempt.kind, attempt.name, arguments, attempt.within))):
+            taped.used = True
+        return taped
 
     def nearest(self, among: Iterable[Taped], name: str, arguments: Any) -> Taped | None:
         """The call that a diverging one was most likely meant to be."""
@@ -74,7 +105,15 @@ class Tape:
         return min(named[:100], key=lambda taped: len(differences(taped.call.input, arguments)))
 
 
+def _first_unused(queue: deque[Taped] | None) -> Taped | None:
+    while queue and queue[0].used:
+        queue.popleft()
+    return queue[0] if queue else None
+
+
 def _key(kind: str, name: str | None, arguments: Any, within: str | None) -> bytes:
+    if kind == "model" and isinstance(arguments, dict):  # Version 0.1.0 stored the keys in nested URLs.
+        arguments = without_nested_url_keys(arguments | {"path": {"url": f"://{arguments.get('path')}"}})
     return sha256(dumps([kind, name if kind == "tool" else None, stable(arguments), within])).digest()
 
 

@@ -2,10 +2,13 @@
 
 import json
 import re
+from contextlib import nullcontext
+from hashlib import sha256
 
+import httpx
 import pytest
 
-from stepseal import ConfigurationError, Ledger
+from stepseal import ConfigurationError, Divergence, Ledger, RecordingTransport, recorded
 from tests.server.running import running
 from tests.sites import step
 
@@ -79,3 +82,52 @@ def test_no_route_leaves_a_secret_in_the_ledgers_folder(tmp_path, monkeypatch, c
         assert b'["[redacted]",1.10,1e400]' in ledger.replay_session("http").steps[0].body
         assert ledger.verify().ok
     assert KEY.encode() not in stored(folder)
+
+
+@recorded
+def look_up(token):
+    return {"token": token}
+
+
+def talk(ledger, secret):
+    """The model spells the secret back, three characters at a time."""
+    events = [{"choices": [{"index": 0, "delta": {"content": secret[at : at + 3]}}]} for at in range(0, len(secret), 3)]
+    stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+    model = httpx.MockTransport(
+        lambda _: httpx.Response(200, text=stream, headers={"content-type": "text/event-stream"})
+    )
+    with ledger.session("s", "a"), httpx.Client(transport=RecordingTransport(model)) as http:
+        said = [{"role": "user", "content": look_up(look_up(secret)["token"])["token"]}]
+        for more in ([], [{"role": "user", "content": secret}]):
+            reply = http.post("http://model.invalid/v1/chat/completions", json={"messages": said + more}).text
+    return "".join(re.findall(r'"content": ?"(.*?)"', reply))
+
+
+@pytest.mark.parametrize(("redact", "secret"), [("secrets", KEY), (without_addresses, "ann@bank.test")])
+def test_a_redacted_session_reruns_and_its_streams_hold_no_pieces(tmp_path, redact, secret):
+    with Ledger.open(tmp_path, redact=redact) as ledger:
+        assert talk(ledger, secret) == secret
+        with ledger.rerun("s") as run:
+            assert talk(ledger, secret) in ("[redacted]", "<address>")
+        assert run.unused == []
+        with pytest.raises(Divergence), ledger.rerun("s"):
+            talk(ledger, f"other {secret}")
+    assert secret.encode() not in stored(tmp_path)
+    with Ledger.open(tmp_path) as ledger:
+        hint = pytest.raises(Divergence, match="the same `redact`") if callable(redact) else nullcontext()
+        with hint, ledger.rerun("s"):
+            talk(ledger, secret)
+
+
+def test_a_summary_that_is_cut_short_keeps_no_half_of_a_secret(tmp_path):
+    with Ledger.open(tmp_path, redact="secrets") as ledger, running(ledger) as server:
+        with server.open("writer") as remote, remote.session("s", "a"):
+            look_up("word " * 195 + "ghp_" + "Made0up" * 6)
+        assert not any(b"Made0" in each.body for each in ledger.replay_session("s").steps)
+
+
+def test_an_uploads_hash_does_not_confirm_a_secret(tmp_path):
+    http = httpx.Client(transport=RecordingTransport(httpx.MockTransport(lambda _: httpx.Response(200))))
+    with Ledger.open(tmp_path, redact="secrets") as ledger, http, ledger.session("s", "a"):
+        http.post("http://model.invalid/v1/files", content=b"\xff " + KEY.encode())
+        assert ledger.replay_session("s").steps[0].input["body"]["sha256"] == sha256(b"\xff [redacted]").hexdigest()

@@ -129,7 +129,5 @@ def test_a_thread_is_recorded_if_carried_and_warned_of_if_not(embedded, caplog):
 
 
 def test_what_cannot_be_recorded_is_refused_when_decorated():
-    with pytest.raises(InvalidInput, match="generator"):
-        recorded(lambda: (yield))
     with pytest.raises(InvalidInput, match="no parameter 'pasword'"):
         recorded(ignore=["pasword"])(lambda password: None)

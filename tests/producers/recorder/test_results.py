@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, ValidationError
 
 from stepseal import InvalidInput
-from stepseal.producers.recorder.results import Annotation, decode_exception, encode_exception
+from stepseal.producers.recorder.results import Annotation, declared_type, decode_exception, encode_exception
 
 
 class Pet(BaseModel, strict=True):
@@ -54,7 +54,7 @@ def through_json(value, annotation=Any):
         pass
 
     function.__annotations__["return"] = annotation
-    declared = Annotation(function, "return")
+    declared = Annotation(lambda: declared_type(function, "return"))
     return declared.decode(*json.loads(json.dumps(declared.encode(value))))
 
 
