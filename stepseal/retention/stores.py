@@ -16,6 +16,7 @@ from stepseal.projections.search.semantic import forget_vectors
 from stepseal.projections.search.word_index import WordIndex
 from stepseal.projections.store.manifest import Snapshot, erasure_count
 from stepseal.projections.store.projection import Projection
+from stepseal.retention.log_copies import clean_archive, clean_worker_state
 from stepseal.stream.removal import Pending
 
 Snapshots = Sequence[Snapshot]
@@ -96,7 +97,9 @@ def _spool(backend: Backend, snapshots: Snapshots) -> Pending:
 
 STORES = (
     Store("projection", ("projections.store.segments", "projections.store.erasing"), _projection),
-    Store("log", ("stream.embedded.log", "stream.state", "stream.sealer"), _log),
+    Store("log", ("stream.embedded.log", "stream.state"), _log),
+    Store("archive", ("stream.archive.objects",), clean_archive),
+    Store("worker state", ("stream.sealer",), clean_worker_state),
     Store("word index", ("projections.search.postings", "projections.search.word_index"), _word_index),
     Store("vectors", ("projections.search.semantic",), _vectors),
     Store("other projections", (), _other_projections),
