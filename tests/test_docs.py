@@ -85,4 +85,9 @@ def test_every_public_name_is_on_the_api_page(tmp_path):
         objects += [checked := ledger.verify(), checked.partitions[0]]
     names = {name for each in objects for name in dir(each) if not name.startswith("_")}
     names |= {*stepseal.__all__, *stepseal.RecordedStep.model_fields.keys() - stepseal.Step.model_fields.keys()}
-    assert names - {"delivery", "count_left_out", "count_unknown"} - set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text("utf-8"))) == set()
+    assert (
+        names
+        - {"delivery", "count_left_out", "count_unknown"}
+        - set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text("utf-8")))
+        == set()
+    )

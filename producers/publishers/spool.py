@@ -94,11 +94,12 @@ def read_steps(path: Path) -> list[Outgoing | None]:
     """None stands for a damaged line. One that a kill cut short was never acknowledged, and is left out."""
     steps: list[Outgoing | None] = []
     for line in path.read_bytes().split(b"\n")[:-1]:
-        if line[:9] == b"%08x " % crc32(line[9:]) and line[9:]:
-            session_id, step_id, body = _decode(line[9:])
-            steps.append(Outgoing(session_id, step_id, body.encode()))
-        else:
-            steps.append(None)
+        step = None
+        if line[:9] == b"%08x " % crc32(line[9:]):
+            with suppress(ValueError):
+                session_id, step_id, body = _decode(line[9:])
+                step = Outgoing(session_id, step_id, body.encode())
+        steps.append(step)
     return steps
 
 

@@ -6,6 +6,7 @@ stops within a bound or can't start again inside what it has read.
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
@@ -41,56 +42,57 @@ def _word(start: str, rest: str) -> str:
 
 
 # Where a pattern has a group, only that is the secret.
-_FORMATS = [
-    (kind, re.compile(pattern))
-    for kind, pattern in (
-        (
-            "private key",
-            r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
-            r"(?:[\w\s+/=:,.]|\\{1,4}[nr/]|-(?!----))*+(?:-----END [A-Z0-9 ]{1,48}+-----)?",
-        ),
-        ("signing key", _word("PRIVATE+KEY+", r"[\w.+/:=-]{40,}+")),
-        (
-            "API key",
-            _word(
-                "sk-", rf"(?={_TOKEN}{{0,200}}?[A-Za-z0-9]{{16}}|[a-z]{{2,8}}-{_TOKEN}{{0,40}}?[0-9]){_TOKEN}{{20,}}+"
-            ),
-        ),
-        ("stepseal key", _word("stepseal_", rf"(?={_TOKEN}{{0,42}}?[A-Z]){_TOKEN}{{43}}(?!{_TOKEN})")),
-        ("AWS key id", _word("A", "[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])")),
-        (
-            "AWS secret",
-            r"""(?i:secret_?access_?key|session_?token)[\\"' ]{0,4}+[:=][\\"' ]{0,4}+([A-Za-z0-9/+]{40,}+={0,2})""",
-        ),
-        ("Azure key", r"Key=(?:(?<=AccountKey=)|(?<=SharedAccessKey=))([A-Za-z0-9/+]{40,}+={0,2})"),
-        ("Google key", _word("AIza", f"{_TOKEN}{{35,}}+")),
-        ("Google token", _word("ya29.", r"[A-Za-z0-9_.-]{20,}+")),
-        ("GitHub token", _word("g", r"(?:h[pousr]_[A-Za-z0-9]{30,}+|ithub_pat_[A-Za-z0-9_]{22,}+)")),
-        ("GitLab token", _word("glpat-", f"{_TOKEN}{{20,}}+")),
-        ("Groq key", _word("gsk_", "[A-Za-z0-9]{40,}+")),
-        ("Hugging Face token", _word("hf_", "[A-Za-z0-9]{30,}+")),
-        ("LangSmith key", _word("lsv2_", "[a-z]{2}_[a-f0-9_]{32,}+")),
-        ("npm token", _word("npm_", "[A-Za-z0-9]{36,}+")),
-        ("PyPI token", _word("pypi-AgE", f"{_TOKEN}{{50,}}+")),
-        ("SendGrid key", _word("SG.", rf"{_TOKEN}{{22}}\.{_TOKEN}{{43,}}+")),
-        ("Slack token", _word("x", "(?:ox[abeoprs]|app)-[0-9][A-Za-z0-9-]{9,}+")),
-        ("Slack webhook", r"hooks\.slack\.com/services/([A-Za-z0-9/]{20,}+)"),
-        ("Stripe key", _word("sk_", "(?:live|test)_[A-Za-z0-9]{16,}+")),
-        ("Stripe key", _word("rk_", "(?:live|test)_[A-Za-z0-9]{16,}+")),
-        ("webhook secret", _word("whsec_", "[A-Za-z0-9+/]{24,}+={0,2}")),
-        ("xAI key", _word("xai-", "[A-Za-z0-9]{40,}+")),
-        ("JSON web token", _word("eyJ", rf"(?<![_-]eyJ){_TOKEN}{{8,}}+\.eyJ{_TOKEN}{{4,}}+\.{_TOKEN}*+")),
-        ("bearer token", r"earer (?<=[Bb]earer )(?=[\w.~+/-]{0,64}?[0-9])([\w.~+/-]{16,}+={0,2})"),
-        ("basic credentials", r"""uthorization[\\"': =]{1,8}+Basic ([A-Za-z0-9+/]{8,}+={0,2})"""),
-        ("password in a URL", r"""://[^\s/:?#"'\\]{0,256}+:(?!\[redacted\]@)([^\s/"'\\?#]{1,256})@"""),
-        (
-            "key in a URL",
-            r"[?&](?i:(?:api[_-]?|subscription-)key|(?:(?:access|auth|refresh|id)_|x-amz-security-)?token"
-            r"|(?:client_)?secret|password|sig|(?:x-amz-|x-goog-)?signature)=([\w%.~+/=-]{8,}+)",
-        ),
-    )
-]
-_SHORTEST_CHARS = 6
+_FORMATS = (
+    (
+        "private key",
+        r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
+        r"(?:[\w\s+/=:,.]|\\{1,4}[nr/]|-(?!----))*+(?:-----END [A-Z0-9 ]{1,48}+-----)?",
+    ),
+    ("signing key", _word("PRIVATE+KEY+", r"[\w.+/:=-]{40,}+")),
+    (
+        "API key",
+        _word("sk-", rf"(?=[a-z_-]{{0,40}}+[0-9A-Z]|(?:[a-z]{{2,8}}+-)?[a-z]{{20}}){_TOKEN}{{20,}}+"),
+    ),
+    ("stepseal key", _word("stepseal_", rf"(?={_TOKEN}{{0,42}}?[A-Z]){_TOKEN}{{43}}(?!{_TOKEN})")),
+    ("AWS key id", _word("A", "[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])")),
+    (
+        "AWS secret",
+        r"""(?i:secret_?access_?key|session_?token)[\\"' ]{0,4}+[:=][\\"' ]{0,4}+([A-Za-z0-9/+]{40,}+={0,2})""",
+    ),
+    ("Azure key", r"Key=(?:(?<=AccountKey=)|(?<=SharedAccessKey=))([A-Za-z0-9/+]{40,}+={0,2})"),
+    ("Google key", _word("AIza", f"{_TOKEN}{{35,}}+")),
+    ("Google token", _word("ya29.", r"[A-Za-z0-9_.-]{20,}+")),
+    ("GitHub token", _word("g", r"(?:h[pousr]_[A-Za-z0-9]{30,}+|ithub_pat_[A-Za-z0-9_]{22,}+)")),
+    ("GitLab token", _word("glpat-", f"{_TOKEN}{{20,}}+")),
+    ("Groq key", _word("gsk_", "[A-Za-z0-9]{40,}+")),
+    ("Hugging Face token", _word("hf_", "[A-Za-z0-9]{30,}+")),
+    ("LangSmith key", _word("lsv2_", "[a-z]{2}_[a-f0-9_]{32,}+")),
+    ("npm token", _word("npm_", "[A-Za-z0-9]{36,}+")),
+    ("PyPI token", _word("pypi-AgE", f"{_TOKEN}{{50,}}+")),
+    ("SendGrid key", _word("SG.", rf"{_TOKEN}{{22}}\.{_TOKEN}{{43,}}+")),
+    ("Slack token", _word("x", "(?:ox[abeoprs]|app)-[0-9][A-Za-z0-9-]{9,}+")),
+    ("Slack webhook", r"hooks\.slack\.com/services/([A-Za-z0-9/]{20,}+)"),
+    ("Stripe key", _word("sk_", "(?:live|test)_[A-Za-z0-9]{16,}+")),
+    ("Stripe key", _word("rk_", "(?:live|test)_[A-Za-z0-9]{16,}+")),
+    ("webhook secret", _word("whsec_", "[A-Za-z0-9+/]{24,}+={0,2}")),
+    ("xAI key", _word("xai-", "[A-Za-z0-9]{40,}+")),
+    ("JSON web token", _word("eyJ", rf"(?<![_-]eyJ){_TOKEN}{{8,}}+\.eyJ{_TOKEN}{{4,}}+\.{_TOKEN}*+")),
+    ("bearer token", r"earer (?<=[Bb]earer )(?=[\w.~+/-]{0,64}?[0-9])([\w.~+/-]{16,}+={0,2})"),
+    ("basic credentials", r"""uthorization[\\"': =]{1,8}+Basic ([A-Za-z0-9+/]{8,}+={0,2})"""),
+    ("password in a URL", r"""://[^\s/:?#"'\\]{0,256}+:(?!\[redacted\]@)([^\s/"'\\?#]{1,256})@"""),
+    (
+        "key in a URL",
+        r"[?&](?i:(?:api[_-]?|subscription-)key|(?:(?:access|auth|refresh|id)_|x-amz-security-)?token"
+        r"|(?:client_)?secret|password|sig|(?:x-amz-|x-goog-)?signature)=([\w%.~+/=-]{8,}+)",
+    ),
+)
+_SHORT_CHARS = 40  # Below this, one search for any format costs less than a call for each.
+
+
+@cache
+def _compiled() -> tuple[re.Pattern[str], list[tuple[str, re.Pattern[str]]]]:
+    """On first use, since every program imports this module and few redact."""
+    return re.compile("|".join(each for _, each in _FORMATS)), [(kind, re.compile(each)) for kind, each in _FORMATS]
 
 
 class Secret(NamedTuple):
@@ -101,11 +103,10 @@ class Secret(NamedTuple):
 
 def find_secrets(text: str) -> Iterator[Secret]:
     """Tokens and keys of well-known formats, in order. Finds that overlap count as one."""
-    found = [
-        Secret(kind, *match.span(pattern.groups))
-        for kind, pattern in (_FORMATS if len(text) >= _SHORTEST_CHARS else ())
-        for match in pattern.finditer(text)
-    ]
+    any_format, formats = _compiled()
+    if len(text) < _SHORT_CHARS and not any_format.search(text):
+        return
+    found = [Secret(kind, *match.span(pattern.groups)) for kind, pattern in formats for match in pattern.finditer(text)]
     held = None
     for secret in sorted(found, key=lambda each: each.start):
         if held and secret.start < held.end:

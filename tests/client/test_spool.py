@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from zlib import crc32
 
 import pytest
 
 from stepseal import ConsentRequired, LogUnavailable
+from stepseal.producers.publishers.spool import read_steps
 from tests.server.running import running
 from tests.sites import step
 
@@ -71,6 +73,11 @@ def test_a_refused_step_is_set_aside_and_holds_up_no_other(server, tmp_path):
     assert contents(server.ledger) == [0, 2]
     (kept,) = (tmp_path / "spool").glob("*/*.refused")
     assert json.loads(kept.read_text())["subject_id"] == "ann"
+
+
+def test_a_line_with_a_right_checksum_and_no_step_counts_as_damaged(tmp_path):
+    (tmp_path / "file").write_bytes(b"%08x []\n" % crc32(b"[]"))
+    assert read_steps(tmp_path / "file") == [None]
 
 
 def test_it_needs_nothing_that_the_light_client_lacks_and_delivers_at_exit(server, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 from stepseal import ConfigurationError, Divergence, Ledger, RecordingTransport, recorded
 from tests.server.running import running
+from tests.server.test_mcp_tools import client_of
 from tests.sites import step
 
 KEY = "sk-proj-" + "Made0up" * 6
@@ -66,6 +67,7 @@ def test_no_route_leaves_a_secret_in_the_ledgers_folder(tmp_path, monkeypatch, c
         asked = ledger.as_actor("ann").log_step(**step("actor", KEY, step_type="escalation"))
         body = json.dumps(step("http", [KEY, 0])).replace("0]", "1.10, 1e400]")
         assert server.call("writer", "POST", "/v1/steps", content=body).is_success
+        assert "audit_id" in client_of(ledger)("log_reasoning_step", session_id="mcp", content=KEY)
         assert ledger.import_file(file).sealed == 1
         approver = ledger.authenticate(server.token("approver"))
         assert approver.decide(asked.audit_id, "reject", reason=KEY)["reason"] == "[redacted]"
