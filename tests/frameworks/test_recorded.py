@@ -1,11 +1,12 @@
 """`@recorded` tools inside real frameworks: recorded without their context, and re-run."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
 
-from stepseal import Ledger
+from stepseal import Ledger, recorded
 from tests.frameworks.provider import provider
 from tests.frameworks.test_frameworks import PYTHON, run
 
@@ -56,3 +57,55 @@ def test_sessions_in_which_version_0_1_0_stored_the_context_rerun(python, tmp_pa
         assert ledger.query("FROM steps WHERE contains(input, 'made-up-password')")
     said, requests = agents(python, tmp_path / "ledger", "openai_agents:rerun", "langgraph:rerun")
     assert (list(said.values()), requests) == ([{"output": "Answer 2.", "ran": 0, "unused": 0}] * 2, {})
+
+
+def test_pydantic_ais_request_for_approval_is_no_error_and_reruns(embedded):
+    from pydantic_ai import Agent, ApprovalRequired, DeferredToolRequests, DeferredToolResults, RunContext
+    from pydantic_ai.models.test import TestModel
+
+    agent, ran = Agent(TestModel(), output_type=[str, DeferredToolRequests]), []
+
+    @agent.tool
+    @recorded
+    def refund(ctx: RunContext[None], amount: int) -> str:
+        ran.append(amount)
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        return "refunded"
+
+    async def converse():
+        first = await agent.run("Refund me.")
+        approved = DeferredToolResults(approvals={call.tool_call_id: True for call in first.output.approvals})
+        return (await agent.run(message_history=first.all_messages(), deferred_tool_results=approved)).output
+
+    for block in (lambda: embedded.session("s", "a"), lambda: embedded.rerun("s")):
+        with block():
+            assert "refunded" in asyncio.run(converse())
+    results = embedded.replay_session("s").steps[1::2]
+    assert (len(ran), [(step.error, step.metadata.get("paused")) for step in results]) == (
+        2,
+        [(None, True), (None, None)],
+    )
+
+
+def test_an_mcp_tools_context_is_not_stored(embedded):
+    from mcp import Client
+    from mcp.server.mcpserver import Context, MCPServer
+
+    server = MCPServer("tools")
+
+    @server.tool()
+    @recorded
+    async def double(number: int, ctx: Context) -> int:
+        return 2 * number
+
+    async def call():
+        async with Client(server) as client:
+            await client.call_tool("double", {"number": 2})
+
+    with embedded.session("s", "a"):
+        asyncio.run(call())
+    assert [(step.input, step.content) for step in embedded.replay_session("s").steps] == [
+        ({"number": 2}, 'double({"number":2})'),
+        (None, 4),
+    ]
