@@ -135,7 +135,7 @@ class Ledger:
         require_full("importing a file")
         from stepseal.producers.importers import formats, load
 
-        options = formats.Options.read(agent_id, map, timezone, date_order, encoding)
+        options = formats.Options.read(agent_id, map, timezone, date_order, encoding, self._service.redact)
         report = load.import_file(self, os.fspath(path), options, wait=wait, progress=progress)
         if wait and report.sealed:
             self._service.refresh()

@@ -16,7 +16,15 @@ SELECT
     hash, prev_hash, received_at, attested_by, intact, partition, entry_index,
     is_erased(agent_id, step_type) AS erased,
     CASE WHEN is_erased(agent_id, step_type) THEN (metadata ->> '$.erased_at')::TIMESTAMPTZ END AS erased_at,
-    CASE WHEN is_erased(agent_id, step_type) THEN metadata ->> '$.erased_by' END AS erased_by
+    CASE WHEN is_erased(agent_id, step_type) THEN metadata ->> '$.erased_by' END AS erased_by,
+    CASE
+        WHEN step_type = 'tool_result' THEN 'tool'
+        WHEN step_type = 'reasoning' AND (metadata ->> '$.thinking') = 'true' THEN 'thinking'
+        WHEN step_type = 'observation' THEN CASE metadata ->> '$.role'
+            WHEN 'system' THEN 'system' WHEN 'developer' THEN 'system' WHEN 'user' THEN 'user' WHEN 'tool' THEN 'tool' END
+        WHEN step_type IN ('reasoning', 'planning', 'hypothesis', 'tool_call', 'decision', 'conclusion', 'recommendation',
+            'escalation') THEN 'assistant'
+    END AS role
 FROM entries
 WHERE kind = 'step' AND NOT starts_with(session_id, 'stepseal:access:');  -- Those are in access_log.
 

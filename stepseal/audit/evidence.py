@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal, cast
 
 import msgspec
@@ -20,7 +21,7 @@ from stepseal.core.results.administration import Decision
 from stepseal.core.results.proofs import EvidenceCheckData, ProblemData
 from stepseal.core.signatures import documented
 from stepseal.core.statement import read_statement
-from stepseal.core.step import parse_object
+from stepseal.core.step import StepType, parse_object
 from stepseal.core.text import as_line
 
 
@@ -220,6 +221,14 @@ def _notes(result: EvidenceCheck, file: EvidenceFile) -> list[str]:
         notes.append("The key came from the evidence itself, so anyone could have made it. Give --key.")
     if result.withheld:
         notes.append(f"The content of these steps is withheld: {', '.join(map(str, result.withheld))}.")
+    ends = [step for step in result.trace.steps if step.step_type == StepType.SESSION_END] if result.trace else []
+    for earlier, later in pairwise(ends):
+        if (was := Trace("", [earlier]).outcome) != Trace("", [later]).outcome:
+            whose = f"written by {later.attested_by}" if later.attested_by else "unattested"
+            said = (
+                f"Step {later.step_number} ({whose}) ended the session again, and replaced its outcome: {as_line(was)}."
+            )
+            notes.append(as_line(said, 1000))
     erased: dict[tuple[Any, ...], list[str]] = {}
     for step in result.trace.steps if result.trace else ():
         if step.erased:

@@ -92,6 +92,14 @@ ROUTES = {
     ),
     "DELETE /v1/grants/{grant_id}": Route(ADMIN, kind="apart"),
     "PUT /v1/audit/{audit_id}/classification": Route(ADMIN, kind="apart", options=body(classification="confidential")),
+    "POST /v1/erasures": Route(ADMIN, kind="apart", options=body(subject_id="nobody", reason="asked")),
+    "GET /v1/erasures": Route(ADMIN, kind="apart"),
+    "POST /v1/holds": Route(ADMIN, kind="apart", options=body(session_id="x", reason="a case")),
+    "GET /v1/holds": Route(ADMIN, kind="apart"),
+    "DELETE /v1/holds/{hold_id}": Route(ADMIN, kind="apart"),
+    "GET /v1/retention": Route(ADMIN, kind="apart"),
+    "PUT /v1/retention": Route(ADMIN, kind="apart", options=body(keep="395d")),
+    "POST /v1/retention/apply": Route(ADMIN, kind="apart"),
     "GET /openapi.json": Route(set(ROLES), kind="apart"),
 }
 
@@ -113,6 +121,7 @@ def server(tmp_path_factory):
                     if state == "revoked":
                         ledger.revoke_grant(grant["grant_id"])
         ledger.grant(subject_id="none", grantee="someone else", grant_id="spare", **sound)
+        server.hold_id = ledger.hold(session_id="spare", reason="a case")["hold_id"]
         server.token("spare", "admin")
         server.token("dismissed", "admin")
         ledger.revoke_api_key("dismissed")
@@ -122,7 +131,7 @@ def server(tmp_path_factory):
 def request(server, route, state, role, headers):
     method, template = route.split()
     ids = {"session_id": f"of-{state}.", "subject_id": state, "key": "spare", "grant_id": "spare"}
-    path = template.format(audit_id=server.audit_ids[state, role], **ids)
+    path = template.format(audit_id=server.audit_ids[state, role], hold_id=server.hold_id, **ids)
     return server.http.request(method, path, headers=headers, **ROUTES[route].options(state, role))
 
 

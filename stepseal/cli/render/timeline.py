@@ -100,8 +100,8 @@ def print_step(step: RecordedStep, verbose: bool) -> None:
     line = Text(f"{step.step_number:>4}  {step.created_at:%H:%M:%S.%f}"[:-3] + "  ", "dim")
     line = Text.assemble(line, (as_line(step.step_type or "?", 64).ljust(14), _STYLES.get(step.step_type, "")), "  ")
     if step.erased:
-        said = f"on {step.erased_at:%Y-%m-%d %H:%M:%S} UTC by {step.erased_by}: {step.metadata['reason']}"
-        say(line.append("" if step.verified else "UNVERIFIED ", "red").append(as_line(said, _BRIEF_CHARS), "yellow"))
+        when = f"on {step.erased_at:%Y-%m-%d %H:%M:%S} UTC by {step.erased_by}: {step.metadata['reason']}"
+        say(line.append("" if step.verified else "UNVERIFIED ", "red").append(as_line(when, _BRIEF_CHARS), "yellow"))
         return
     if step.body is None:
         say(line.append("ALTERED: this step's content is not what was sealed, so it is not shown", "bold red"))

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -121,3 +122,16 @@ def test_the_segment_count_stays_bounded_whatever_the_batch_sizes(sizes):
             segments[at : at + len(window)] = [Segment("a.parquet", window[0].start, window[-1].end)]
         most = max(most, len(segments))
     assert most <= 40
+
+
+def test_the_role_says_who_spoke(embedded, tmp_path):
+    reply = [{"type": "thinking", "thinking": "Hm"}, {"type": "tool_use", "id": "1", "name": "add", "input": {}}]
+    messages = [{"role": "user", "content": "Add"}, {"role": "assistant", "content": reply}]
+    messages += [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "3"}]}]
+    run = {"system": "Be brief", "messages": [*messages, {"role": "assistant", "content": "3"}]}
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    embedded.import_file(tmp_path / "run.json")
+    roles = [
+        row["role"] for row in embedded.query("select role from steps where role is not null order by step_number")
+    ]
+    assert roles == ["system", "user", "thinking", "assistant", "tool", "assistant"]
