@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from hashlib import sha256
 from itertools import islice
-from typing import BinaryIO, NamedTuple
+from typing import IO, NamedTuple
 
 from stepseal.audit.findings import PartitionSummary, Problem, Verification, add_problem
 from stepseal.audit.heads import Heads
@@ -41,7 +41,7 @@ class LogCheck:
         self._tree_broken = False
         self._heads = Heads()
 
-    def run(self, log: Log, nodes: BinaryIO, progress: Callable[[int], None] | None) -> None:
+    def run(self, log: Log, nodes: IO[bytes], progress: Callable[[int], None] | None) -> None:
         """Writes the tree to `nodes`, for comparing the projection with."""
         with closing(self._heads):
             try:
@@ -91,7 +91,7 @@ class LogCheck:
                     ):
                         self._broken(header, gone)
 
-    def _add(self, entries: list[Entry], nodes: BinaryIO) -> None:
+    def _add(self, entries: list[Entry], nodes: IO[bytes]) -> None:
         while entries or (self._kept and self._kept[-1].checkpoint.size <= self._frontier.size):
             count = self._kept[-1].checkpoint.size - self._frontier.size if self._kept else len(entries)
             nodes.write(b"".join(self._frontier.extend(self._check_entries(entries[:count]))))

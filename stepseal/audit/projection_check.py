@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import BinaryIO
+from typing import IO
 
 import pyarrow as pa
 
@@ -21,7 +21,7 @@ _USED = bytes(HASH_BYTES)
 
 
 def check_projection(
-    snapshot: Snapshot, keyring: Keyring, erasures: Erasures, nodes: BinaryIO, progress: Callable[[int], None] | None
+    snapshot: Snapshot, keyring: Keyring, erasures: Erasures, nodes: IO[bytes], progress: Callable[[int], None] | None
 ) -> Iterator[Problem]:
     """At most one problem a segment. Overwrites `nodes`."""
     try:
@@ -56,7 +56,7 @@ def _read_ahead(reader: Executor, groups: Iterator[pa.Table]) -> Iterator[pa.Tab
         yield rows
 
 
-def _check_tree(snapshot: Snapshot, keyring: Keyring, nodes: BinaryIO) -> None:
+def _check_tree(snapshot: Snapshot, keyring: Keyring, nodes: IO[bytes]) -> None:
     manifest = snapshot.manifest
     if snapshot.tip.keyring.records != tuple(each for each in keyring.records if each[0] < manifest.size):
         raise ProjectionAltered("its list of keys is not the log's")
