@@ -1,7 +1,9 @@
 """Turns what a caller gave into the bytes that get published."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from time import time_ns
 from typing import Any, NamedTuple
 
@@ -9,6 +11,8 @@ from stepseal.core.errors import InvalidInput
 from stepseal.core.ids import keyed_step_id
 from stepseal.core.step import Step, check_size, check_step, parse_object
 from stepseal.core.values import dumps, jsonable_fields, to_datetime
+
+logger = logging.getLogger(__name__)
 
 _FIELDS = frozenset(Step.model_fields)
 
@@ -36,6 +40,8 @@ def prepare(step: Step | Mapping[str, Any]) -> Outgoing:
         except InvalidInput as error:
             raise InvalidInput(f"created_at: {error}") from None
     check_step(fields)
+    if ("classification" in fields or "provenance" in fields) and (warning := idle_label(fields)):
+        _warn_once(fields["session_id"], warning)
 
     random = os.urandom(32).hex()
     if "idempotency_key" in fields:
@@ -48,6 +54,22 @@ def prepare(step: Step | Mapping[str, Any]) -> Outgoing:
     body = dumps(fields)
     check_size(body)
     return tuple.__new__(Outgoing, (fields["session_id"], step_id, body))  # Skips a Python-level call.
+
+
+def idle_label(fields: Mapping[str, Any]) -> str | None:
+    """A warning, if a step looks protected and is not."""
+    provenance = fields.get("provenance") or {}
+    for name in ("subject_id", "classification"):
+        if provenance.get(name) is not None and fields.get(name) is None:
+            return f"`{name}` protects nothing inside `provenance`; give it as a field of the step"
+    if fields.get("classification") not in (None, "public") and fields.get("subject_id") is None:
+        return "`classification` protects nothing without a `subject_id`: every reader sees this step"
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(session_id: str, warning: str) -> None:
+    logger.warning("In the session %.80r, %s.", session_id, warning)
 
 
 def prepare_all(steps: Iterable[Step | Mapping[str, Any]]) -> list[Outgoing]:

@@ -119,7 +119,8 @@ def _opened(target: Target) -> Iterator[BinaryIO]:
 
 def _rows(table: pa.Table) -> list[dict[str, Any]]:
     for name in _TIMES:
-        text = pc.strftime(table[name].cast(pa.timestamp("us")), "%Y-%m-%dT%H:%M:%SZ")
+        plain = table[name].cast(pa.timestamp("us")).cast(pa.string())  # strftime needs a time-zone database.
+        text = pc.replace_substring_regex(plain, " (.*)", r"T\1Z")
         table = table.set_column(_COLUMNS.index(name), name, text)
     return table.to_pylist()  # type: ignore[no-any-return]
 

@@ -63,7 +63,9 @@ def define(db: DuckDBPyConnection, settings: FlagSettings) -> None:
     """Make the `flags` view follow the settings."""
     for name, value in settings.model_dump(exclude={"rules"}, exclude_none=True).items():
         db.execute(f"SET VARIABLE {name} = ?", [value])
-    parts, what = ["FROM query(flags_sql())"], "the borderline condition"
+    # Rules that took this name before it was built in go on giving their own findings alone.
+    unless = " WHERE flag <> 'OUTCOME_REWRITTEN'" if "OUTCOME_REWRITTEN" in settings.rules else ""
+    parts, what = [f"FROM query(flags_sql()){unless}"], "the borderline condition"
     try:
         if settings.borderline:
             db.sql(one_select(db, f"FROM steps WHERE {settings.borderline}"))

@@ -1,4 +1,4 @@
 SELECT flag FROM query(flag_advice_sql())
-UNION ALL
+UNION
 SELECT view_name[6:] FROM duckdb_views() WHERE starts_with(view_name, 'rule_')
 ORDER BY flag

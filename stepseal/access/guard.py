@@ -14,7 +14,7 @@ from stepseal.core.identity import Identity
 from stepseal.core.policy import Labels
 from stepseal.core.redaction import Redact
 from stepseal.core.step import parse_object
-from stepseal.producers.publishers.outgoing import Outgoing
+from stepseal.producers.publishers.outgoing import Outgoing, idle_label
 from stepseal.producers.publishers.receipt import Publisher, Receipt
 
 _SEALING_S = 5
@@ -67,7 +67,8 @@ class Guard:
                 self.publisher.settle(receipts, _SEALING_S)
         return [
             {"audit_id": each.audit_id, "outcome": each.outcome or "accepted", "reason": each.reason}
-            for each in receipts
+            | ({"warning": warning} if (warning := idle_label(fields)) else {})
+            for each, (_, fields) in zip(receipts, steps, strict=True)
         ]
 
     def may_query(self, steps: Iterable[Any]) -> bool:

@@ -16,6 +16,7 @@ from stepseal.cli.commands import (
     audit,
     demo,
     experiments,
+    forgetting,
     imports,
     investigation,
     log,
@@ -32,7 +33,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # They would print local variables, which hold steps and keys.
 )
-for group in (demo, log, imports, reads, investigation, experiments, audit, servers, access, operations):
+for group in (demo, log, imports, reads, investigation, experiments, audit, servers, access, forgetting, operations):
     group.register(app)
 
 

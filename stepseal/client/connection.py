@@ -21,6 +21,7 @@ from stepseal.core.errors import (
     AlreadyDecided,
     ConfigurationError,
     ConsentRequired,
+    Held,
     IntegrityError,
     InvalidInput,
     LogUnavailable,
@@ -36,8 +37,8 @@ from stepseal.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_KINDS = (AccessDenied, AlreadyDecided, ConfigurationError, ConsentRequired, IntegrityError, NotFound, Unauthenticated)
-_ERRORS = {kind.code: kind for kind in _KINDS}
+_REFUSALS = (AccessDenied, AlreadyDecided, ConsentRequired, Held, Unauthenticated)
+_ERRORS = {kind.code: kind for kind in (*_REFUSALS, ConfigurationError, IntegrityError, NotFound)}
 _BATCH_STEPS = 10_000
 _BATCH_BYTES = 15 * 2**20  # With one more step of any size, still within the server's limit.
 _GENERATED_ID = re.compile("[0-9a-f]{32}")

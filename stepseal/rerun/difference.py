@@ -32,18 +32,19 @@ def stable(value: Any) -> Any:
 
 def differences(a: Any, b: Any) -> list[Difference]:
     """The first few paths at which two JSON values differ, each with both values."""
-    return list(islice(_walk(stable(a), stable(b), ""), _MAX_SHOWN))
+    return list(islice(_walk(stable(a), stable(b), ()), _MAX_SHOWN))
 
 
-def _walk(a: Any, b: Any, path: str) -> Iterator[Difference]:
+def _walk(a: Any, b: Any, path: tuple[str, ...]) -> Iterator[Difference]:
+    """The path stays in parts, or a long key would be copied for every item under it."""
     if isinstance(a, dict) and isinstance(b, dict):
         for key in a | b:
-            yield from _walk(a.get(key, _missing), b.get(key, _missing), f"{path}.{key}" if path else key)
+            yield from _walk(a.get(key, _missing), b.get(key, _missing), (*path, ".", key) if any(path) else (key,))
     elif isinstance(a, list) and isinstance(b, list):
         for index, pair in enumerate(zip_longest(a, b, fillvalue=_missing)):
-            yield from _walk(*pair, f"{path}[{index}]")
+            yield from _walk(*pair, (*path, f"[{index}]"))
     elif a != b or type(a) is not type(b):
-        yield {"path": path, "a": ABSENT if a is _missing else a, "b": ABSENT if b is _missing else b}
+        yield {"path": "".join(path), "a": ABSENT if a is _missing else a, "b": ABSENT if b is _missing else b}
 
 
 def describe(difference: Difference, a_label: str, b_label: str) -> str:

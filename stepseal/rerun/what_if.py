@@ -124,6 +124,9 @@ def backtest(
         if trace.problem is not None:
             broken.append({"session_id": trace.session_id, "problem": trace.problem})
             continue
+        if any(step.erased for step in trace.steps):
+            counts["with_erased_steps"] += 1
+            continue
         try:
             result = simulate(trace, policy, overrides)
         except PolicyFailed as error:
@@ -144,7 +147,8 @@ def backtest(
     if counts["sessions"]:
         overrides.require_matched()
     elif not broken:
-        raise InvalidInput("no session that matches has a decision with an input or a context")
+        erased = f"; {counts['with_erased_steps']:,} have erased steps" if counts["with_erased_steps"] else ""
+        raise InvalidInput(f"no session that matches has a decision with an input or a context{erased}")
     return {
         "sessions": counts["sessions"],
         "flipped": counts["flipped"],
@@ -152,6 +156,7 @@ def backtest(
         "changed_decisions": counts["changed_decisions"],
         "policy_disagrees": counts["policy_disagrees"],
         "without_decisions": counts["without_decisions"],
+        "with_erased_steps": counts["with_erased_steps"],
         "flips": [{"recorded": a, "simulated": b, "sessions": count} for (a, b), count in flips.most_common()],
         "changes": changes,
         "failures": failures,

@@ -124,6 +124,7 @@ class Receipt(BaseModel):
         description="`accepted` is durable, and not yet known to be sealed."
     )
     reason: str | None
+    warning: str | None = Field(None, description="Only for a step with a label that protects nothing.")
 
 
 class Page(BaseModel):

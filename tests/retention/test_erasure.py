@@ -304,3 +304,10 @@ def test_a_long_erasure_is_split_into_records_that_fit(embedded, monkeypatch):
     result = embedded.erase(subject_id="ann", reason="why")
     assert [row["entries"] for row in result["erasures"]] == [3, 5, 4] and contents(embedded, "c") == ["text"]
     assert embedded.verify().ok
+
+
+def test_a_back_test_counts_the_sessions_that_it_can_no_longer_judge(embedded):
+    loans = [step(session, "approve", "conclusion", input={"score": 700}) for session in ("a", "a", "b")]
+    embedded.erase(embedded.log_steps(loans)[0].audit_id, reason="leak")
+    result = embedded.backtest(lambda input, context: "deny")
+    assert (result["sessions"], result["with_erased_steps"]) == (1, 1)

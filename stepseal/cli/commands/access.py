@@ -8,7 +8,6 @@ import typer
 
 from stepseal import InvalidInput
 from stepseal.cli import shell
-from stepseal.cli.commands import forgetting
 from stepseal.core.step import parse_object
 from stepseal.core.text import as_line
 from stepseal.core.times import typed_time
@@ -26,7 +25,6 @@ _GRANT_COLUMNS = ("grant_id", "subject_id", "grantee", "operations", "purpose", 
 
 
 def register(app: typer.Typer) -> None:
-    forgetting.register(app)
     for command in (reclassify, access_log):
         app.command(rich_help_panel=shell.ACCESS)(command)
     app.command(rich_help_panel=shell.READ)(state)

@@ -115,6 +115,8 @@ def _print_backtest(result: Mapping[str, Any]) -> None:
         shell.say(f"Warning: in {count:,} of {result['sessions']:,} {warning}.", "yellow")
     if count := result["without_decisions"]:
         shell.say(f"Sessions left out for having no decision: {count:,}.")
+    if count := result["with_erased_steps"]:
+        shell.say(f"Sessions left out for having erased steps: {count:,}.")
     if left_out := result["broken"] + result["failures"]:
         shell.say(f"Sessions left out for an error: {len(left_out):,}.", "red")
         for each in left_out[:_MAX_LISTED]:

@@ -95,6 +95,7 @@ class Backtest(TypedDict):
     changed_decisions: int
     policy_disagrees: int
     without_decisions: int
+    with_erased_steps: int
     flips: list[Flip]
     changes: list[Simulation]
     failures: list[LeftOut]

@@ -24,7 +24,7 @@ from stepseal.server.viewer.timeline import lay_out, turn_to
 PAGE_ROWS = 25
 COUNTED_FLAGS = 10_000
 
-_FILTERS = ("agent", "session", "outcome", "step_type", "stage", "since", "until")
+_FILTERS = ("agent", "session", "subject", "outcome", "step_type", "stage", "since", "until")
 _ASSETS = {"viewer.css": "text/css", "icon.svg": "image/svg+xml"}
 
 _Id = Annotated[str, Query(alias="id")]

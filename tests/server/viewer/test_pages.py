@@ -258,3 +258,11 @@ def test_no_odd_value_breaks_a_page(server, visit):
     visitor = visit("approver")
     for path in ("/session?id=odd", "/?agent=odd", "/flags?agent=odd", "/overview?agent=odd", "/approvals?status=all"):
         assert visitor.get(path).status_code == 200, path
+
+
+def test_an_erased_step_is_shown_as_erased_and_not_as_altered(visit, tmp_path):
+    with Ledger.open(tmp_path) as ledger, running(ledger) as server:
+        ledger.erase(ledger.log_steps([step("s", "a password"), step("s", "kept")])[0].audit_id, reason="<b>leak")
+        page = words(visit("auditor", at=server).get("/session", params={"id": "s"}))
+    assert re.search(r"Erased on .* UTC by .*: <b>leak", page) and "kept" in page
+    assert "a password" not in page and "Altered" not in page
