@@ -1,10 +1,12 @@
 """Settings: keyword arguments of `Ledger.open`, or else STEPSEAL_* environment variables."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from stepseal.core.errors import ConfigurationError
@@ -12,6 +14,7 @@ from stepseal.core.redaction import Redact
 
 # Absolute, so that a later chdir moves nothing.
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Place = Annotated[str, BeforeValidator(lambda given: _place(given))]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -26,6 +29,7 @@ class Settings(BaseSettings):
     state: Folder | None = None
     staging: Folder | None = None
     spool: Folder | None = None
+    archive: Place | None = None
     redact: Literal["secrets"] | Redact | None = None
     token: str | None = Field(default=None, repr=False)
     purpose: str | None = None
@@ -66,6 +70,13 @@ class Settings(BaseSettings):
                         raise ConfigurationError(f"{self.kafka_config}, line {number}: expected name=value")
                     properties[name.strip()] = value.strip()
         return properties | self.kafka
+
+
+def _place(given: object) -> object:
+    """A folder, made absolute, or an address."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not re.match(r"(?i)s3:|.*://", given)):
+        return str(Path(given).expanduser().resolve())
+    return given
 
 
 def read_setting(model: type[Model], name: str, given: Mapping[str, Any]) -> Model:

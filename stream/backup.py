@@ -1,108 +1,129 @@
 """The backup file: a ledger's signed entries, the same from either back end."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from itertools import groupby
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import msgspec
 
-from stepseal.core.control import Keyring
+from stepseal.core.control import Keyring, changes_keyring
+from stepseal.core.entry import parse_header
+from stepseal.core.erasure import Erasure, Erasures, blanked
 from stepseal.core.errors import IntegrityError, InvalidInput
 from stepseal.core.merkle import Frontier
 from stepseal.files import publish
-from stepseal.stream.log import MAX_RUN_BYTES, Log, Run
-from stepseal.stream.tip import Tip, follow, require_bodies
+from stepseal.stream.follower import Follower
+from stepseal.stream.log import MAX_RUN_BYTES, Log, Run, Source
+from stepseal.stream.tip import Tip
 
 # Then frames, each a length and MessagePack of a partition and a run. A length of zero ends the file.
 _MAGIC = b"stepseal backup 1\n"
 _decode = msgspec.msgpack.Decoder(tuple[int, Run]).decode
 
 
-class Backup(NamedTuple):
-    genesis: Keyring
-    entries: int
-    partitions: Iterator[tuple[int, Iterator[Run]]]
-
-
 def back_up(log: Log, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
     """Returns how many entries were saved, and why any partition was saved only in part."""
     if path.exists():  # It may be the only copy of what the log has since lost.
         raise InvalidInput(f"{path} exists; choose a new name")
-    genesis, draft = log.keyring(), path.with_name(f"{path.name}.partial")
-    count, problems = 0, []
+    partitions, draft = range(log.keyring().partitions), path.with_name(f"{path.name}.partial")
     try:
         draft.touch(0o600)
-        with draft.open("wb") as file:
-            file.write(_MAGIC)
-            for partition in range(genesis.partitions):
-                try:
-                    for run in _verified(genesis, partition, log.read(partition)):
-                        frame = msgspec.msgpack.encode((partition, run))
-                        file.write(len(frame).to_bytes(8) + frame)
-                        count += len(run.entries)
-                        progress(len(run.entries))
-                except IntegrityError as error:
-                    problems.append(str(error))
-            file.write(bytes(8))
+        known = [erasures_in(log, partition) for partition in reversed(partitions)][::-1]  # Copies before orders.
+        while True:
+            with draft.open("wb") as file:
+                file.write(_MAGIC)
+                saved = [_save(log, partition, known[partition], file, progress) for partition in partitions]
+                file.write(bytes(8))
+            if not any(is_stale for _, _, is_stale in saved):
+                break
+            before, known = known, [erasures_in(log, partition) for partition in reversed(partitions)][::-1]
+            if [len(each.records) for each in before] == [len(each.records) for each in known]:
+                break
         publish(draft, path)
     except OSError as error:
         raise InvalidInput(f"can't write {path}: {error.strerror}") from None
     finally:
         draft.unlink(missing_ok=True)
-    return count, problems
+    return sum(count for count, _, _ in saved), [problem for _, problem, _ in saved if problem]
 
 
-@contextmanager
-def checked(path: Path) -> Iterator[Backup]:
-    """Verifies the whole file before it gives any of it. Needs no key."""
+def erasures_in(source: Source, partition: int, strict: bool = False) -> Erasures:
+    """With their signatures checked. Unless `strict`, those before the first fault."""
+    keyring, found = source.keyring(), []
+    with nullcontext() if strict else suppress(IntegrityError):
+        for run in takewhile(lambda run: run.note, source.read(partition)):
+            for entry in [each for each in run.entries if b'"kind":"control"' in each.header]:
+                if changes_keyring(header := parse_header(entry.header)):
+                    keyring = keyring.after(entry.body, header.index)
+                elif erasure := Erasure.read(header, entry, keyring):
+                    found.append(erasure)
+    return Erasures(found)
+
+
+def _save(
+    log: Log, partition: int, known: Erasures, file: BinaryIO, progress: Callable[[int], None]
+) -> tuple[int, str | None, bool]:
+    """How many entries, why not all, and whether an erasure may have come since `known`."""
+    follower, problem = Follower(Tip(partition, log.keyring(), Frontier())), None
+    count, end = 0, file.tell()
     try:
-        with path.open("rb") as file:
-            yield Backup(*_check(file), _partitions(file))
-    except OSError as error:
-        raise InvalidInput(f"can't read {path}: {error.strerror}") from None
+        for run in takewhile(lambda run: run.note, log.read(partition)):
+            if known.ranges.within(follower.tip.size, follower.tip.size + len(run.entries)):
+                headers = [parse_header(entry.header) for entry in run.entries]
+                run = replace(run, entries=list(blanked(headers, run.entries, known)))
+            follower.take(run)
+            frame = msgspec.msgpack.encode((partition, run))
+            file.write(len(frame).to_bytes(8) + frame)
+            if follower.is_whole:  # The file may end only where it explains every body that it lacks.
+                count, end = follower.tip.size, file.tell()
+            progress(len(run.entries))
+        follower.require_whole()
+        problem = None if count else f"partition {partition} is empty"
+    except IntegrityError as error:
+        problem = str(error)
+    file.truncate(file.seek(end))
+    return count, problem, not follower.is_whole or len(follower.gaps.erasures.records) > len(known.records)
 
 
-def _verified(genesis: Keyring, partition: int, runs: Iterable[Run]) -> Iterator[Run]:
-    tip = Tip(partition, genesis, Frontier())
-    for run in runs:
-        if run.note is None:
-            break
-        tip, headers, _, _ = follow(tip, run.entries)
-        tip.check(run.note)
-        require_bodies(headers, run.entries)
-        yield run
-    if not tip.size:
-        raise IntegrityError(f"partition {partition} is empty")
+class BackupFile:
+    """What the file holds, unchecked."""
 
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._starts = {0: len(_MAGIC)}  # Where each partition that has been reached begins.
+        first = next(self.read(0), None)
+        self._genesis = Keyring.from_genesis(first.entries[0].body if first and first.entries else b"")
 
-def _check(file: BinaryIO) -> tuple[Keyring, int]:
-    first = next((run for _, run in _frames(file)), None)
-    genesis = Keyring.from_genesis(first.entries[0].body if first and first.entries else b"")
-    sizes = [
-        (partition, sum(len(run.entries) for run in _verified(genesis, partition, runs)))
-        for partition, runs in _partitions(file)
-    ]
-    if [partition for partition, _ in sizes] != list(range(genesis.partitions)):
-        raise IntegrityError("the backup lacks a partition; use an earlier one")
-    return genesis, sum(size for _, size in sizes)
+    def keyring(self) -> Keyring:
+        return self._genesis
 
-
-def _partitions(file: BinaryIO) -> Iterator[tuple[int, Iterator[Run]]]:
-    for partition, frames in groupby(_frames(file), lambda frame: frame[0]):
-        yield partition, (run for _, run in frames)
-
-
-def _frames(file: BinaryIO) -> Iterator[tuple[int, Run]]:
-    file.seek(0)
-    if file.read(len(_MAGIC)) != _MAGIC:
-        raise InvalidInput(f"{file.name} was not written by `stepseal backup`")
-    while (length := file.read(8)) != bytes(8):
+    def read(self, partition: int) -> Iterator[Run]:
+        """Only after the partitions before it have been read."""
         try:
-            frame = _decode(file.read(min(int.from_bytes(length), 2 * MAX_RUN_BYTES)))
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise IntegrityError(f"{file.name} is cut short or damaged; use another copy") from None
-        if frame[1].note is None:
-            raise IntegrityError(f"{file.name} holds entries that nobody signed")
-        yield frame
+            with self._path.open("rb") as file:
+                if file.read(len(_MAGIC)) != _MAGIC:
+                    raise InvalidInput(f"{self._path} was not written by `stepseal backup`")
+                start = file.seek(self._starts[partition])
+                while (frame := _frame(file)) and frame[0] == partition:
+                    start = file.tell()
+                    yield frame[1]
+                if frame and frame[0] < partition:
+                    raise IntegrityError(f"{self._path} is damaged; use another copy")
+                self._starts[partition + 1] = start
+        except OSError as error:
+            raise InvalidInput(f"can't read {self._path}: {error.strerror}") from None
+
+
+def _frame(file: BinaryIO) -> tuple[int, Run] | None:
+    if (length := file.read(8)) == bytes(8):
+        return None
+    try:
+        frame = _decode(file.read(min(int.from_bytes(length), 2 * MAX_RUN_BYTES)))
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise IntegrityError(f"{file.name} is cut short or damaged; use another copy") from None
+    if frame[1].note is None:
+        raise IntegrityError(f"{file.name} holds entries that nobody signed")
+    return frame

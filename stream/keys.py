@@ -2,6 +2,8 @@
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from stepseal.core.control import FORMAT, ROLES, Control, Keyring, Role, ledger_id
@@ -39,6 +41,12 @@ class KeyFolder:
             f"the key {self._file(verifier)} is missing or unreadable; "
             "copy it there, or point STEPSEAL_KEYS at the folder that has it"
         )
+
+    def verifiers(self, role: Role) -> Iterator[Verifier]:
+        """Of every key here that has had this role."""
+        for file in self.path.glob(f"{role}-*.key"):
+            with suppress(OSError, ValueError):
+                yield Signer.parse(file.read_text("utf-8")).verifier
 
     def create(self, ledger: str, role: Role) -> Signer:
         return self._save(Signer(f"stepseal/{ledger}/{role}", secrets.token_bytes(32)))

@@ -27,6 +27,14 @@ class Run:
     """How far the sequencer had read the steps topic. Unsigned, so only a hint."""
 
 
+class Source(Protocol):
+    """What a ledger can be restored from. Its runs are unchecked."""
+
+    def keyring(self) -> Keyring: ...
+
+    def read(self, partition: int) -> Iterator[Run]: ...
+
+
 class Log(Protocol):
     signs_at_once: bool
     """Whether entries commit together with their checkpoint, so that an unsigned one is a fault."""

@@ -12,12 +12,12 @@ Pending = dict[int, str]
 
 
 def scrubbed(db: sqlite3.Connection) -> int:
-    """How many erasures the file is known to be clean of."""
+    """The mark of the last `scrub`."""
     return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
-def scrub(db: sqlite3.Connection, erasures: int, rewrite: bool = True) -> None:
-    """Get deleted rows out of an SQLite file, and note for how many erasures that was done.
+def scrub(db: sqlite3.Connection, mark: int, rewrite: bool = True) -> None:
+    """Get deleted rows out of an SQLite file, and keep `mark` to say how far that reaches.
 
     A file that has always been written with `secure_delete` needs no `rewrite`.
     """
@@ -25,7 +25,7 @@ def scrub(db: sqlite3.Connection, erasures: int, rewrite: bool = True) -> None:
         db.execute("VACUUM")
     if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
         raise LogUnavailable("a reader is holding back the write-ahead log; try again")
-    db.execute(f"PRAGMA user_version = {erasures}")
+    db.execute(f"PRAGMA user_version = {mark}")
 
 
 class Removal(Protocol):

@@ -3,16 +3,17 @@
 import logging
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from stepseal.core.control import Keyring
 from stepseal.core.entry import Entry, parse_header
-from stepseal.core.errors import ConfigurationError, IntegrityError
+from stepseal.core.errors import ConfigurationError, IntegrityError, LogUnavailable
 from stepseal.stream.keys import KeyFolder
 from stepseal.stream.log import Run, batches
+from stepseal.stream.removal import scrub, scrubbed
 from stepseal.stream.sequencer import Input, Record, Sealed, recall, seal
 from stepseal.stream.state import SequencerState, check_sqlite
 from stepseal.stream.tip import Tip, follow
@@ -37,8 +38,14 @@ class Transport(Protocol):
 
     def read_input(self, start: int, end: int) -> Iterator[Input]: ...
 
-    def commit(self, runs: Sequence[Run], next_offset: int) -> int:
-        """Append atomically, with the group's offset. Returns the last checkpoint's position."""
+    def sealed_offset(self) -> int:
+        """As the ledger's last checkpoint has it now, whoever wrote that."""
+
+    def commit(self, runs: Sequence[Run], next_offset: int, keyring: Keyring | None = None) -> int:
+        """Append atomically, with the group's offset. Returns the last checkpoint's position.
+
+        If `keyring` names an archive, each checkpoint says so, and the topic may be trimmed up to it.
+        """
 
 
 class Sealer:
@@ -66,6 +73,7 @@ class Sealer:
         self._state_file = state_file
         self._db: sqlite3.Connection | None = None
         self._passed_hint = 0
+        self._must_scrub = False
         self.needs_signing = False
         self.input_end = 0  # As last seen.
         self.checkpoints = 0
@@ -77,6 +85,7 @@ class Sealer:
         self.check_input()
         if tail:
             self._derive_again(tail)
+        self._must_scrub = True  # It may have read an erasure, or have been killed just after one.
         self.needs_signing = True  # Also puts right a group offset that was lost or ran ahead.
         self.sign()
 
@@ -92,6 +101,8 @@ class Sealer:
                 f"up to {self.tip.next_offset}: the broker lost records; {_RESUME}"
             )
         if low > max(self.tip.next_offset, self._passed_hint):
+            if self._transport.sealed_offset() >= low:  # It was sealed, archived and trimmed.
+                raise LogUnavailable("another worker has fenced this one")
             raise ConfigurationError(
                 f"offsets {self.tip.next_offset} to {low - 1} in partition {self._partition} of the steps "
                 f"topic expired before they were sealed; {_RESUME}"
@@ -122,7 +133,7 @@ class Sealer:
         # No worker could derive this entry again, so its checkpoint shares the transaction.
         signed = Run([], self._keys.sign_checkpoint(self.tip), next_offset=self.tip.next_offset)
         resumed = Run(sealed.entries, self._keys.sign_checkpoint(sealed.tip), next_offset=next_offset)
-        self._transport.commit([signed, resumed], next_offset)
+        self._transport.commit([signed, resumed], next_offset, self.tip.keyring)
 
     def read_unchecked(self) -> int:
         """Take the ledger as it is, for `resume`. Returns how many entries had no checkpoint."""
@@ -142,12 +153,13 @@ class Sealer:
             sealed = seal(self.tip, batch, self._state)
         note = self._keys.sign_checkpoint(self.tip) if self.needs_signing else None
         runs = [Run([], note, next_offset=self.tip.next_offset), Run(sealed.entries, None)]
-        position = self._transport.commit(runs, sealed.tip.next_offset)
+        position = self._transport.commit(runs, sealed.tip.next_offset, self.tip.keyring)
         if note:
             self._state.save(self.tip, note, position)
-            self._commit_state()
+            self._commit_state(self._must_scrub)
             self.checkpoints += 1
         self._state.apply(sealed.changes)
+        self._must_scrub |= any(sealed.changes.erased)
         self.tip, self.needs_signing = sealed.tip, bool(batch)
         return sealed
 
@@ -245,9 +257,14 @@ class Sealer:
         self._state = SequencerState(db)
         self.tip = self._state.load(self._partition, self._genesis)
 
-    def _commit_state(self) -> None:
+    def _commit_state(self, and_scrub: bool = False) -> None:
+        """The write-ahead log keeps the fingerprints that an erasure has zeroed, until it is scrubbed."""
         assert self._db
         self._db.execute("COMMIT")
+        if and_scrub:
+            with suppress(LogUnavailable):  # Someone is reading the file, so try again at the next checkpoint.
+                scrub(self._db, min(self.tip.size, 2**31 - 1), rewrite=not scrubbed(self._db))
+                self._must_scrub = False
         self._db.execute("BEGIN IMMEDIATE")
 
 

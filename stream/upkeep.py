@@ -2,7 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:  # Publishing loads neither.
+    from stepseal.stream.archive.log import Archive
+    from stepseal.stream.restoration import Restoration
 
 
 class Activity(NamedTuple):
@@ -38,5 +42,16 @@ class Upkeep(Protocol):
     def back_up(self, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
         """Returns how many entries were saved, and why any partition was saved only in part."""
 
-    def restore(self, path: Path, replicas: int | None, progress: Callable[[int], None]) -> int:
-        """Returns how many entries were restored."""
+    def restore(self, saved: "Restoration", replicas: int | None, progress: Callable[[int], None]) -> None: ...
+
+    def identity(self) -> str:
+        """Tells this copy of the log from a restored one."""
+
+    def archive_location(self) -> str | None:
+        """As the log records it."""
+
+    def trim(self, archive: "Archive") -> int:
+        """Delete what the archive is found to hold. Returns how many entries that was."""
+
+    def unrolled(self, archive: "Archive") -> list[int]:
+        """The partitions that need one more step before trimmed, erased content can leave the disk."""

@@ -27,18 +27,16 @@ class Parts(NamedTuple):
     upkeep: Upkeep
     removal: Removal
     keys: KeyFolder
-    folder: Path | None  # Of an embedded ledger.
+    folder: Path | None  # Of an embedded ledger, or for what is derived from an archive.
     cluster: "Cluster | None"
 
 
 def open_parts(settings: Settings, create: bool) -> Parts:
-    location = settings.ledger or ""
-    if location.lower().startswith("kafka://"):
-        return _on_kafka(location, settings)
-    if "://" in location or location.lower().startswith("kafka:"):
-        raise ConfigurationError("a ledger is a folder, kafka://host:port/name, or a server's https:// address")
-    folder = Path(location).expanduser().resolve()
-    keys = KeyFolder(settings.keys or folder / "keys")
+    location, keys = settings.ledger or "", key_folder(settings)
+    if is_archive(location):
+        return _of_archive(location, settings, keys)
+    if (folder := embedded_folder(settings)) is None:
+        return _on_kafka(location, settings, keys)
     try:
         log = (ReadOnlyLog if is_read_only(folder) else EmbeddedLog)(folder, keys, settings.timeout_s, create)
     except OSError as error:
@@ -46,9 +44,44 @@ def open_parts(settings: Settings, create: bool) -> Parts:
     return Parts(log, EmbeddedPublisher(log), EmbeddedUpkeep(log), EmbeddedRemoval(log), keys, folder, None)
 
 
-def _on_kafka(location: str, settings: Settings) -> Parts:
+def embedded_folder(settings: Settings) -> Path | None:
+    """None for a ledger on Kafka."""
+    location = settings.ledger or ""
+    if location.lower().startswith("kafka://"):
+        return None
+    if "://" in location or location.lower().startswith("kafka:"):
+        raise ConfigurationError("a ledger is a folder, kafka://host:port/name, or a server's https:// address")
+    return Path(location).expanduser().resolve()
+
+
+def key_folder(settings: Settings) -> KeyFolder:
+    if settings.keys:
+        return KeyFolder(settings.keys)
+    if not is_archive(settings.ledger or "") and (folder := embedded_folder(settings)):
+        return KeyFolder(folder / "keys")
     from platformdirs import user_data_path
 
+    return KeyFolder(user_data_path("stepseal") / "keys")
+
+
+def is_archive(location: str) -> bool:
+    return location.lower().startswith("s3://") or os.path.exists(Path(location).expanduser() / "index.zst")  # noqa: PTH110
+
+
+def _of_archive(location: str, settings: Settings, keys: KeyFolder) -> Parts:
+    from platformdirs import user_cache_path
+
+    from stepseal.backend.opened_archive import OpenedArchive
+    from stepseal.stream.archive.log import Archive
+
+    archive = Archive(location, settings.timeout_s)
+    # It lags its ledger, so that ledger's projection would make it look cut.
+    settings.projection = settings.state = None
+    opened, folder = OpenedArchive(archive), user_cache_path("stepseal") / archive.keyring().ledger / "of-archive"
+    return Parts(archive, opened, opened, opened, keys, folder, None)
+
+
+def _on_kafka(location: str, settings: Settings, keys: KeyFolder) -> Parts:
     from stepseal.producers.publishers.kafka import KafkaPublisher
     from stepseal.producers.publishers.spooler import SpoolingPublisher
     from stepseal.stream.kafka.cluster import Cluster
@@ -56,8 +89,7 @@ def _on_kafka(location: str, settings: Settings) -> Parts:
     from stepseal.stream.kafka.removal import KafkaRemoval
     from stepseal.stream.kafka.upkeep import KafkaUpkeep
 
-    keys = KeyFolder(settings.keys or user_data_path("stepseal") / "keys")
-    log = KafkaLog(Cluster.parse(location, settings.client_properties(), settings.timeout_s))
+    log = KafkaLog(Cluster.parse(location, settings.client_properties(), settings.timeout_s, settings.archive))
     publisher: Publisher
     if settings.spool:
         spool = settings.spool / log.cluster.steps_topic

@@ -76,6 +76,7 @@ class Options(TypedDict, total=False):
     state: Folder | None
     staging: Folder | None
     spool: Folder | None
+    archive: Folder | None
     redact: Literal["secrets"] | Callable[[str], str] | None
     token: str | None
     purpose: str | None

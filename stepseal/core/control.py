@@ -18,7 +18,8 @@ ROLES: tuple[Role, ...] = get_args(Role)
 
 # The root key signs these, and every partition gets a copy, so that each verifies on its own.
 # The admin key signs every other type, into partition 0.
-ROOT_TYPES = frozenset({"genesis", "key", "resume", "upgrade"})
+ROOT_TYPES = frozenset({"genesis", "key", "resume", "upgrade", "archive"})
+_SINCE_FORMAT_2 = ("upgrade", "archive")
 FORMAT = 2
 
 
@@ -70,6 +71,7 @@ class Keyring:
     records: tuple[tuple[int, bytes], ...]  # Index and body of those entries: enough to build this again.
     max_step_bytes: int = MAX_STEP_BYTES  # The genesis names it only where it is smaller.
     upgraded_at: int | None = None  # The entry after which format 2 holds; 0 if the genesis says so.
+    archive: str | None = None  # Where the archive is.
 
     @classmethod
     def from_genesis(cls, body: bytes) -> "Keyring":
@@ -110,8 +112,8 @@ class Keyring:
         control, ledger, note = read_control(body)
         by_root = control.type in ROOT_TYPES
         if not (self.root if by_root else self.key("admin", index)).signed(note):
-            # A reason is hashed, and format 1 took an upgrade for an admin record.
-            whose = "root" if by_root and (control.type != "upgrade" or self.format(index) > 1) else "admin"
+            # A reason is hashed, and format 1 took these types for admin records.
+            whose = "root" if by_root and (control.type not in _SINCE_FORMAT_2 or self.format(index) > 1) else "admin"
             raise IntegrityError(f"the control record is not signed by the {whose} key")
         if ledger != self.ledger:
             raise IntegrityError("the control record was signed for another ledger")
@@ -130,6 +132,8 @@ class Keyring:
                 return replace(keyring, steps_topic_id=topic_id)
             case "upgrade", {"format": 2}:
                 return keyring if self.format() == FORMAT else replace(keyring, upgraded_at=index)
+            case "archive", {"location": str(location)} if self.format() == FORMAT:
+                return replace(keyring, archive=location)
             case "key", {"role": role, "key": str(key)} if role in ROLES:
                 try:
                     return replace(keyring, keys=(*self.keys, (index, role, Verifier.parse(key))))

@@ -7,6 +7,7 @@ from contextlib import closing
 from stepseal.daemons.metrics import ProjectorWatch, serving
 from stepseal.daemons.process import log_with_times, until_interrupted
 from stepseal.ledger import Ledger
+from stepseal.retention.job import keep_finishing
 from stepseal.service.local import Local
 
 logger = logging.getLogger(__name__)
@@ -21,12 +22,15 @@ def run_projector(service: Local, partitions: list[int] | None, index: bool, hos
     hasty = backend.settings.model_copy(update={"timeout_s": _SCRAPE_TIMEOUT_S})
     with until_interrupted() as stop, closing(Local.open(hasty, create=False, echo=False)) as scraped:
         watch = ProjectorWatch(Ledger(scraped))
-        with serving(watch, host, port), ThreadPoolExecutor(1, "index") as pool:
+        with serving(watch, host, port), ThreadPoolExecutor(2, "index") as pool:
             logger.info("projecting %s", backend.location)
             indexing = pool.submit(lambda: service.run("index", stop=stop) if index else stop.wait())
-            indexing.add_done_callback(lambda _: stop.set())  # A crash there must not go unseen.
+            erasing = pool.submit(keep_finishing, backend, stop)
+            for job in (indexing, erasing):
+                job.add_done_callback(lambda _: stop.set())  # A crash there must not go unseen.
             try:
                 backend.projection.follow(stop, partitions, watch.advance)
             finally:
                 stop.set()
             indexing.result()
+            erasing.result()

@@ -5,7 +5,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from stepseal.core.control import Keyring
 from stepseal.core.entry import parse_header
 from stepseal.core.errors import ConfigurationError
 from stepseal.files import lock, publish, sync
@@ -14,8 +16,14 @@ from stepseal.stream.embedded.log import EmbeddedLog
 from stepseal.stream.log import Run
 from stepseal.stream.upkeep import Activity, Health
 
+if TYPE_CHECKING:  # Publishing loads neither.
+    from stepseal.stream.archive.log import Archive
+    from stepseal.stream.restoration import Restoration
+
 _KAFKA_OPTIONS = "--partitions, --replicas, --max-step-size and --resume are for kafka:// ledgers"
 _SCHEMA = Path(__file__).parent / "sql" / "schema.sql"
+_ROOT_RECORDS = """SELECT entry_index, CAST(body AS BLOB) FROM entries
+    WHERE instr(header, '"kind":"control"') AND instr(header, '"step_id":"root-') ORDER BY entry_index"""
 _IN_USE = "there is a ledger here already: restore into another folder, or move its ledger.db* files away first"
 
 
@@ -46,31 +54,45 @@ class EmbeddedUpkeep:
     def back_up(self, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
         return backup.back_up(self._log, path, progress)
 
-    def restore(self, path: Path, replicas: int | None, progress: Callable[[int], None]) -> int:
+    def restore(self, saved: "Restoration", replicas: int | None, progress: Callable[[int], None]) -> None:
         raise ConfigurationError(_IN_USE)
 
+    def identity(self) -> str:
+        with self._log.connection() as db:
+            return f"file {db.execute('PRAGMA database_list').fetchone()[2]}"
 
-def restore(folder: Path, path: Path, progress: Callable[[int], None]) -> int:
-    """Make a ledger in a folder that has none, all at once. Returns how many entries it holds."""
+    def archive_location(self) -> str | None:
+        with self._log.connection() as db:
+            records = [*self._log.keyring().records, *db.execute(_ROOT_RECORDS)]
+        return Keyring.from_records(records).archive
+
+    def trim(self, archive: "Archive") -> int:
+        return 0
+
+    def unrolled(self, archive: "Archive") -> list[int]:
+        return []
+
+
+def restore(folder: Path, saved: "Restoration", progress: Callable[[int], None]) -> None:
+    """Make a ledger in a folder that has none, all at once."""
     file, draft = folder / "ledger.db", folder / "ledger.new"
-    with backup.checked(path) as saved:
-        if saved.genesis.partitions != 1:
-            raise ConfigurationError(f"{path} has {saved.genesis.partitions} partitions, so only Kafka can hold it")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with lock(folder / "create.lock"):
-                if any(folder.glob("ledger.db*")):  # SQLite would replay a write-ahead log that was left behind.
-                    raise ConfigurationError(f"{folder}: {_IN_USE}")
-                try:
-                    draft.unlink(missing_ok=True)
-                    _fill(draft, next(saved.partitions)[1], progress)
-                    publish(draft, file)
-                finally:
-                    draft.unlink(missing_ok=True)
-            sync(folder.parent)
-        except (OSError, sqlite3.Error) as error:
-            raise ConfigurationError(f"can't create a ledger in {folder}: {error}") from None
-    return saved.entries
+    if saved.genesis.partitions != 1:
+        raise ConfigurationError(f"that ledger has {saved.genesis.partitions} partitions, so only Kafka can hold it")
+    saved.erase_again()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with lock(folder / "create.lock"):
+            if any(folder.glob("ledger.db*")):  # SQLite would replay a write-ahead log that was left behind.
+                raise ConfigurationError(f"{folder}: {_IN_USE}")
+            try:
+                draft.unlink(missing_ok=True)
+                _fill(draft, saved.runs(0), progress)
+                publish(draft, file)
+            finally:
+                draft.unlink(missing_ok=True)
+        sync(folder.parent)
+    except (OSError, sqlite3.Error) as error:
+        raise ConfigurationError(f"can't create a ledger in {folder}: {error}") from None
 
 
 def _fill(file: Path, runs: Iterable[Run], progress: Callable[[int], None]) -> None:

@@ -44,17 +44,18 @@ class Cluster:
     name: str
     settings: Mapping[str, Any] = field(repr=False)  # librdkafka properties; may hold a password.
     timeout_s: float
+    archive: str | None = None  # Where this machine has it, if not where the log says.
     _last_error: list[str] = field(default_factory=lambda: [""], repr=False, compare=False)
 
     @classmethod
-    def parse(cls, url: str, settings: Mapping[str, Any], timeout_s: float) -> "Cluster":
+    def parse(cls, url: str, settings: Mapping[str, Any], timeout_s: float, archive: str | None = None) -> "Cluster":
         match = _URL.fullmatch(url)
         if not match:
             raise ConfigurationError(
                 "a Kafka ledger is kafka://host:port/name, with letters, digits, '.', '_' or '-' in the name; "
                 "credentials go in STEPSEAL_KAFKA_CONFIG"
             )
-        return cls(match[1], match[2], settings, timeout_s)
+        return cls(match[1], match[2], settings, timeout_s, archive)
 
     def __str__(self) -> str:
         return f"kafka://{self.servers}/{self.name}"

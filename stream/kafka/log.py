@@ -21,11 +21,12 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 from stepseal.core.control import Keyring
 from stepseal.core.entry import Entry
 from stepseal.core.errors import ConfigurationError, IntegrityError, LogUnavailable, NotFound
+from stepseal.installation import require_full
 from stepseal.retries import poll, retry
 from stepseal.stream.kafka import forking
 from stepseal.stream.kafka.cluster import Cluster
 from stepseal.stream.kafka.deadlines import answer, discard, within
-from stepseal.stream.kafka.records import runs
+from stepseal.stream.kafka.records import runs, signpost_of
 from stepseal.stream.log import Run
 
 if TYPE_CHECKING:
@@ -51,6 +52,10 @@ class _Stalled(Exception):
     pass
 
 
+class Trimmed(LogUnavailable):
+    """The topic does not have the offset that was asked for."""
+
+
 class KafkaLog:
     """Safe to share between threads."""
 
@@ -72,10 +77,12 @@ class KafkaLog:
             # Every partition has the genesis, so one that was emptied doesn't hide the ledger.
             found = False
             for partition in range(count):
-                first = next(self.read(partition), None)
+                first = self._first(partition)
                 found = found or first is not None
                 try:
-                    self._keyring = Keyring.from_genesis(first.entries[0].body if first and first.entries else b"")
+                    signpost = None if first is None else signpost_of(first)
+                    body = b"" if first is None else (first.value() or b"").partition(b"\n")[2]
+                    self._keyring = signpost.genesis if signpost else Keyring.from_genesis(body)
                     return self._keyring
                 except IntegrityError:
                     continue
@@ -99,9 +106,61 @@ class KafkaLog:
             return end if end > position else 0
 
         end = poll(later_end, min(self.cluster.timeout_s, _ATTEMPT_S) if position else 0, _RETRY_S)
-        if not position:  # Start at what is left, so that a deleted head shows as a gap.
-            (position,) = self.offsets(topic, [partition], OffsetSpec.earliest())
-        return runs(self.messages(partition, position, end))
+        return self.read_until(partition, position, end)
+
+    def read_until(self, partition: int, position: int, end: int) -> Iterator[Run]:
+        """From the archive as far as the topic is trimmed, even if it is trimmed further meanwhile."""
+        given, low = -1, position or self.start(partition)
+        while True:
+            try:
+                older = self._archived(partition, position, low) if position < low else ()
+                for run in itertools.chain(older, runs(self.messages(partition, low, end))):
+                    if run.note is None:
+                        yield run
+                    elif given < run.position < end:
+                        given = position = run.position
+                        yield run
+                return
+            except Trimmed:
+                before, low = low, self.start(partition)
+                if low <= before:
+                    raise
+
+    def _archived(self, partition: int, position: int, low: int) -> Iterator[Run]:
+        """Up to the checkpoint that the topic starts with."""
+        first = next(self.messages(partition, low, low + 1), None)
+        if first is None or (signpost := signpost_of(first)) is None:
+            if position:
+                raise LogUnavailable(f"{self.cluster}: records of {self.cluster.entries_topic} were deleted")
+            return  # Start at what is left, so that a deleted head shows as a gap.
+        require_full("reading what was trimmed from Kafka")
+        from stepseal.stream.archive.log import find_archive  # Most programs never need it.
+
+        archive = find_archive(self.keyring(), self.cluster.archive, signpost.archive, self.cluster.timeout_s)
+        if archive.location != signpost.archive and archive.index().partitions[partition].position < low:
+            archive = find_archive(self.keyring(), None, signpost.archive, self.cluster.timeout_s)  # It is being moved.
+        for run in archive.read(partition, position):
+            yield run
+            if run.position >= low:
+                return
+        raise IntegrityError(f"partition {partition} of the archive in {archive.location} ends before the topic starts")
+
+    def start(self, partition: int) -> int:
+        return self.offsets(self.cluster.entries_topic, [partition], OffsetSpec.earliest())[0]
+
+    def held(self, partition: int) -> Iterator[Run]:
+        """Only what the topic still has. It raises Trimmed if a trim overtakes it."""
+        start = self.start(partition)
+        (end,) = self.offsets(self.cluster.entries_topic, [partition], OffsetSpec.latest())
+        return runs(self.messages(partition, start, end))
+
+    def _first(self, partition: int) -> Message | None:
+        def attempt() -> Message | None:
+            start = self.start(partition)
+            (end,) = self.offsets(self.cluster.entries_topic, [partition], OffsetSpec.latest())
+            return next(self.messages(partition, start, end), None)
+
+        return retry(attempt, Trimmed, self.cluster.timeout_s, _RETRY_S)
 
     def stored(self, indexes: Sequence[int]) -> Sequence[Entry | None]:
         return []
@@ -114,13 +173,16 @@ class KafkaLog:
         return last.next_offset if last else 0
 
     def last_checkpoint(self, partition: int) -> Run | None:
-        (end,) = self.offsets(self.cluster.entries_topic, [partition], OffsetSpec.latest())
-        back = 4
-        while True:
-            signed = [run for run in self.read(partition, max(end - back, 0)) if run.note]
-            if signed or back >= end:
-                return signed[-1] if signed else None
-            back *= 8
+        def attempt() -> Run | None:
+            low, back = self.start(partition), 4
+            (end,) = self.offsets(self.cluster.entries_topic, [partition], OffsetSpec.latest())
+            while True:
+                signed = [run for run in runs(self.messages(partition, max(end - back, low), end)) if run.note]
+                if signed or end - back <= low:
+                    return signed[-1] if signed else None
+                back *= 8
+
+        return retry(attempt, Trimmed, self.cluster.timeout_s, _RETRY_S)
 
     def messages(self, partition: int, start: int, end: int) -> Iterator[Message]:
         """The committed records of the entries topic in [start, end)."""
@@ -146,7 +208,7 @@ class KafkaLog:
                     start = (message.offset() or 0) + 1
                     if error := message.error():
                         if error.code() == KafkaError._AUTO_OFFSET_RESET:
-                            raise self.cluster.unavailable(f"records of {topic} were deleted during the read")
+                            raise Trimmed(f"{self.cluster}: records of {topic} were deleted during the read")
                         if error.code() != KafkaError._PARTITION_EOF:
                             raise self.cluster.explain(error)
                         if start > end:

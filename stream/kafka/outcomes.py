@@ -51,9 +51,13 @@ def _position_before(log: KafkaLog, partition: int, offset: int, since_ms: int) 
     (position,) = log.offsets(topic, [partition], OffsetSpec.for_timestamp(max(since_ms - _CLOCK_SKEW_MS, 0)))
     if position < 0:
         (position,) = log.offsets(topic, [partition], OffsetSpec.latest())
-    while (position := max(position - back, 0)) > 0:
+    low = log.start(partition)
+    position = max(position, low + 1)
+    while True:
+        # The topic's start is tried before anything earlier: only a step that has been trimmed needs the archive.
+        if not (position := max(position - back, low if position > low else 0)):
+            return 0
         run = next(log.read(partition, position), None)
         if run and run.note and run.next_offset <= offset:
             return run.position
         back *= 8
-    return 0

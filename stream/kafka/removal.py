@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from confluent_kafka.admin import OffsetSpec
 
-from stepseal.core.entry import parse_header
+from stepseal.core.entry import Header, parse_header
 from stepseal.core.erasure import Erasures
+from stepseal.core.errors import ConfigurationError
 from stepseal.stream.kafka.log import KafkaLog
-from stepseal.stream.kafka.records import runs
 from stepseal.stream.removal import Pending
 
 _UNTRIMMED = "the topics still hold it: run `stepseal archive --trim`"
@@ -18,25 +18,28 @@ class KafkaRemoval:
         self._log = log
 
     def prepare(self) -> None:
-        """A worker that knows only format 1 rejects the upgrade."""
+        from stepseal.stream.kafka.members import old_workers  # A client that only publishes has no aiokafka.
+
+        if hosts := old_workers(self._log.cluster):
+            where = ", ".join(sorted(set(hosts)))
+            raise ConfigurationError(f"a worker of version 0.1 is running, on {where}: replace it, and upgrade again")
 
     def remove(self, erasures: Sequence[Erasures]) -> Pending:
-        pending: Pending = {}
+        log, pending = self._log, Pending()
         for partition, own in enumerate(erasures):
-            if own.records:
-                first_offset, first_index = self._start(partition)
-                for each in own.records:
-                    if each.ranges and (first_offset <= each.header.offset or first_index <= each.header.index):
+            if records := [each for each in own.records if each.ranges]:
+                (low,) = log.offsets(log.cluster.steps_topic, [partition], OffsetSpec.earliest())
+                held = (parse_header(run.entries[0].header).index for run in log.held(partition) if run.entries)
+                first_index = next(held, float("inf"))
+                for each in records:
+                    if first_index <= each.header.index or self._has_input_up_to(each.header, low):
                         pending[each.number] = _UNTRIMMED
         return pending
 
-    def _start(self, partition: int) -> tuple[int, float]:
-        """The first offset that the steps topic holds, and the first entry that the entries topic does."""
-        log, cluster = self._log, self._log.cluster
-        (offset,) = log.offsets(cluster.steps_topic, [partition], OffsetSpec.earliest())
-        (low,), (high,) = (
-            log.offsets(cluster.entries_topic, [partition], spec)
-            for spec in (OffsetSpec.earliest(), OffsetSpec.latest())
-        )
-        held = (run.entries[0] for run in runs(log.messages(partition, low, high)) if run.entries)
-        return offset, next((parse_header(entry.header).index for entry in held), float("inf"))
+    def _has_input_up_to(self, header: Header, low: int) -> bool:
+        if low > header.offset:
+            return False
+        # A topic that was re-created has low offsets again, but no record as old.
+        log, topic, partitions = self._log, self._log.cluster.steps_topic, [header.partition]
+        (later,) = log.offsets(topic, partitions, OffsetSpec.for_timestamp(header.received_ms + 1))
+        return low < (later if later >= 0 else log.offsets(topic, partitions, OffsetSpec.latest())[0])

@@ -7,11 +7,12 @@ from typing import Any
 from confluent_kafka import Message, Producer, TopicPartition
 from confluent_kafka.admin import OffsetSpec
 
+from stepseal.core.control import Keyring
 from stepseal.core.step import MAX_STEP_BYTES
 from stepseal.stream.kafka.cluster import Cluster, entries_message_bytes
 from stepseal.stream.kafka.deadlines import discard, within
 from stepseal.stream.kafka.log import KafkaLog
-from stepseal.stream.kafka.records import checkpoint_value, entry_value, runs
+from stepseal.stream.kafka.records import checkpoint_value, entry_value, signpost_headers
 from stepseal.stream.log import Run
 from stepseal.stream.sequencer import Input
 
@@ -73,9 +74,10 @@ class KafkaTransport:
         return offset
 
     def read_ledger(self, position: int) -> Iterator[Run]:
-        topic, partition = self._cluster.entries_topic, self._partition
-        (start,) = self._log.offsets(topic, [partition], OffsetSpec.earliest())
-        return runs(self._log.messages(partition, max(start, position), self._end))
+        return self._log.read_until(self._partition, position, self._end)
+
+    def sealed_offset(self) -> int:
+        return self._log.sealed_offset(self._partition)
 
     def input_topic_id(self) -> str:
         return str(self._log.describe(self._cluster.steps_topic).topic_id)
@@ -89,7 +91,7 @@ class KafkaTransport:
         for batch in self._log.input.batches(self._partition, start, end):
             yield from (record for record in batch.records(self._reserve) if start <= record.offset < end)
 
-    def commit(self, runs: Sequence[Run], next_offset: int) -> int:
+    def commit(self, runs: Sequence[Run], next_offset: int, keyring: Keyring | None = None) -> int:
         producer, cluster, partition = self._producer, self._cluster, self._partition
         assert producer is not None
         group, checkpoints = self._log.group_metadata(), list[Message]()
@@ -106,7 +108,8 @@ class KafkaTransport:
                 for entry in run.entries:
                     produce(topic, entry_value(entry), None, partition)
                 if run.note:
-                    produce(topic, checkpoint_value(run.note, run.next_offset), None, partition, delivered)
+                    value = checkpoint_value(run.note, run.next_offset)
+                    produce(topic, value, None, partition, delivered, headers=signpost_headers(keyring))
             offsets = [TopicPartition(cluster.steps_topic, partition, next_offset)]
             producer.send_offsets_to_transaction(offsets, group, wait_s)
             producer.commit_transaction(wait_s)

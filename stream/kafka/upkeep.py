@@ -3,17 +3,24 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from confluent_kafka import ConsumerGroupState
 from confluent_kafka.admin import OffsetSpec
 
 from stepseal.core.checkpoint import Checkpoint
 from stepseal.core.errors import ConfigurationError, LogUnavailable, NotFound
+from stepseal.retries import retry
 from stepseal.stream import backup
 from stepseal.stream.kafka import restore, topics
-from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.kafka.log import KafkaLog, Trimmed
+from stepseal.stream.kafka.records import signpost_of
 from stepseal.stream.keys import KeyFolder
 from stepseal.stream.upkeep import Activity, Health
+
+if TYPE_CHECKING:  # Publishing loads neither.
+    from stepseal.stream.archive.log import Archive
+    from stepseal.stream.restoration import Restoration
 
 
 class KafkaUpkeep:
@@ -29,8 +36,29 @@ class KafkaUpkeep:
     def back_up(self, path: Path, progress: Callable[[int], None]) -> tuple[int, list[str]]:
         return backup.back_up(self._log, path, progress)
 
-    def restore(self, path: Path, replicas: int | None, progress: Callable[[int], None]) -> int:
-        return restore.restore(self._log, path, replicas, progress)
+    def restore(self, saved: "Restoration", replicas: int | None, progress: Callable[[int], None]) -> None:
+        restore.restore(self._log, saved, replicas, progress)
+
+    def identity(self) -> str:
+        return f"topic {self._log.describe(self._log.cluster.entries_topic).topic_id}"
+
+    def archive_location(self) -> str | None:
+        def attempt() -> str | None:
+            last = self._log.last_checkpoint(0)
+            messages = self._log.messages(0, last.position, last.position + 1) if last else ()
+            return next((signpost.archive for signpost in map(signpost_of, messages) if signpost), None)
+
+        return retry(attempt, Trimmed, self._log.cluster.timeout_s, 0.2)
+
+    def trim(self, archive: "Archive") -> int:
+        from stepseal.stream.kafka.trimming import trim
+
+        return trim(self._log, archive)
+
+    def unrolled(self, archive: "Archive") -> list[int]:
+        from stepseal.stream.kafka.trimming import unrolled
+
+        return unrolled(self._log, archive)
 
     def health(self, since_ms: int) -> Health:
         log, unknown = self._log, list[str]()
@@ -40,7 +68,7 @@ class KafkaUpkeep:
         try:
             with _unless_refused("whether a worker is running", unknown):
                 worker_running = has_workers(log)
-            activities = _activities(log, since_ms, unknown)
+            activities = retry(lambda: _activities(log, since_ms, unknown), Trimmed, log.cluster.timeout_s, 0.2)
         except NotFound:  # A topic is gone, and `problems` says which.
             if not problems:
                 raise

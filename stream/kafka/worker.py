@@ -21,6 +21,7 @@ from stepseal.stream.kafka.batches import split
 from stepseal.stream.kafka.cluster import Cluster
 from stepseal.stream.kafka.input import FETCH_BYTES, never_create
 from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.kafka.members import FORMAT_MARK
 from stepseal.stream.kafka.partition import PartitionThread
 from stepseal.stream.kafka.security import aiokafka_options
 from stepseal.stream.kafka.shared import Shared
@@ -187,7 +188,7 @@ def _app(cluster: Cluster, datadir: str) -> faust.App:
         broker=[f"kafka://{server}" for server in cluster.servers.split(",")],
         broker_credentials=credentials,
         ssl_context=tls,
-        broker_client_id=settings.get("client.id", "stepseal"),
+        broker_client_id=f"{settings.get('client.id', 'stepseal')}{FORMAT_MARK}",
         broker_session_timeout=session_timeout_s,
         broker_heartbeat_interval=int(settings.get("heartbeat.interval.ms", session_timeout_s * 100)) / 1000,
         # Joining can take a whole rebalance. Any longer, and a dead connection keeps a worker out of its group.

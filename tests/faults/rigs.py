@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -14,10 +15,12 @@ from itertools import count
 from pathlib import Path
 
 import duckdb
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka.admin import OffsetSpec
 
 from stepseal import LogUnavailable, NotFound
 from stepseal.projections.store import compaction
+from stepseal.stream.archive.log import Archive
 from stepseal.stream.kafka.records import runs
 from tests.faults import writer
 from tests.faults.crashing import MERGE_STAGES
@@ -186,7 +189,11 @@ class KafkaRig(Rig):
     def __init__(self, site, random, spool=None):
         super().__init__(site, random)
         self.cluster, self.state = self.log.cluster, site.settings["state"]
+        self._seen, self._judging = set(), threading.Event()
+        self._watcher = site.enter_context(ThreadPoolExecutor(1)).submit(self._watch)
+        site.callback(self._judging.set)
         self.worker, self.projector = self.start_worker(), self.start("project", "--no-index")
+        self.archiver = self.start_archiver()
         self.start_writer()
         self.start_writer(STEPSEAL_SPOOL=str(spool or site.folder / "spool"))
         self.await_progress()
@@ -194,20 +201,52 @@ class KafkaRig(Rig):
     def start_worker(self, **env):
         return self.start("worker", STEPSEAL_KAFKA=json.dumps({"session.timeout.ms": SESSION_TIMEOUT_S * 1000}), **env)
 
+    def start_archiver(self):
+        return self.start("archive", "--trim", "--every", 2, STEPSEAL_ARCHIVE=str(self.site.folder / "archive"))
+
+    def await_trimming(self):
+        """Until both topics have lost all that they hold now."""
+        ends, inputs = self.until(self.log.ends, "the broker"), self.until(self.log.input_ends, "the broker")
+        topics = {self.cluster.entries_topic: ends, self.cluster.steps_topic: inputs}
+        self.until(
+            lambda: all(
+                low >= end
+                for topic, before in topics.items()
+                for low, end in zip(
+                    self.log.offsets(topic, range(len(ends)), OffsetSpec.earliest()), before, strict=True
+                )
+            ),
+            "the topics to be trimmed",
+        )
+
+    def judge(self):
+        self.await_trimming()
+        steps = super().judge()
+        # What the archive holds must stand with no Kafka, too.
+        assert self.site.start("archive", "--once").wait(90) == 0
+        assert check(Archive(str(self.site.folder / "archive"), 30), self.history) == steps
+        return steps
+
     def inject(self, fault):
         self._publish_junk()
         super().inject(fault)
 
     def notes(self):
+        """The archived ones, and all that were seen in the topic before they were trimmed."""
+        self._judging.set()
+        self._watcher.result(90)
+        return self._seen | {
+            run.note for at in range(self.log.keyring().partitions) for run in self.log.read(at) if run.note
+        }
+
+    def _watch(self):
         """Read uncommitted, so that a checkpoint in an aborted transaction is judged too."""
-        notes, config = set(), {"group.id": "judge", "isolation.level": "read_uncommitted"}
-        with closing(Consumer(self.cluster.config({}, config | {"enable.partition.eof": True}))) as consumer:
-            for partition in range(self.log.keyring().partitions):
-                consumer.assign([TopicPartition(self.cluster.entries_topic, partition, 0)])
-                while not (message := consumer.poll(60)).error():
-                    notes |= {run.note for run in runs([message]) if run.note}
-                assert message.error().code() == KafkaError._PARTITION_EOF
-        return notes
+        config = {"group.id": "judge", "isolation.level": "read_uncommitted", "auto.offset.reset": "earliest"}
+        with closing(Consumer(self.cluster.config({}, config | {"enable.auto.commit": False}))) as consumer:
+            partitions = range(self.log.keyring().partitions)
+            consumer.assign([TopicPartition(self.cluster.entries_topic, each, OFFSET_BEGINNING) for each in partitions])
+            while (messages := consumer.consume(1000, 0.5)) or not self._judging.is_set():
+                self._seen |= {run.note for each in messages if not each.error() for run in runs([each]) if run.note}
 
     def await_sealing(self):
         ends = self.until(self.log.input_ends, "the broker")
@@ -234,6 +273,18 @@ class KafkaRig(Rig):
         self.kill(self.projector)
         self.projector = self.start("project", "--no-index")
 
+    def fault_kill_archivers(self):
+        """Two run at once, and each is killed just after one of them has written an object."""
+        archivers, bodies = [self.archiver, self.start_archiver()], self.site.folder / "archive/bodies"
+        self.until(lambda: all("archiving to" in each.output.read_text() for each in archivers), "two archivers")
+        self.await_trimming()
+        for archiver in self.random.sample(archivers, 2):
+            before = set(bodies.iterdir())
+            self.until(lambda: set(bodies.iterdir()) - before, "a new object")  # noqa: B023
+            self.kill(archiver)
+        self.archiver = self.start_archiver()
+        self.await_trimming()
+
     def fault_scale_out_and_in(self):
         workers = [self.worker, self.start_worker(), self.start_worker()]
         for worker in workers:
@@ -249,6 +300,7 @@ class KafkaRig(Rig):
         zombie.send_signal(signal.SIGSTOP)
         self.worker = self.start_worker()
         self.await_progress()  # Only once the frozen worker's session has timed out.
+        self.await_trimming()
         seen = len(zombie.output.read_text())
         zombie.send_signal(signal.SIGCONT)
         self.until(lambda: "assigned partitions" in zombie.output.read_text()[seen:], "the zombie to join again")

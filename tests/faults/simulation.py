@@ -84,7 +84,7 @@ class Connection:
         yield from [record for record in self.broker.steps if start <= record.offset < end]
         self.world.meanwhile()
 
-    def commit(self, runs, next_offset):
+    def commit(self, runs, next_offset, keyring=None):
         world, broker, values, last_note = self.world, self.broker, [], 0
         for run in runs:
             values += map(entry_value, run.entries)

@@ -20,6 +20,6 @@ def test_embedded_writers_and_readers_survive_kills_refused_writes_and_compactio
 @pytest.mark.timeout(600)
 def test_kafka_survives_kills_a_zombie_and_offsets_that_ran_ahead(kafka_site):
     rig = KafkaRig(kafka_site, random.Random(1))
-    for fault in ("kill_worker", "kill_projector", "kill_writers", "freeze_worker", "offsets_ahead"):
+    for fault in ("kill_worker", "kill_projector", "kill_archivers", "kill_writers", "freeze_worker", "offsets_ahead"):
         rig.inject(fault)
     assert rig.judge() > 0

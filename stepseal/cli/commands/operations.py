@@ -1,4 +1,4 @@
-"""Commands for operators: init, worker, project, status, rebuild, backup, restore."""
+"""Commands for operators: init, worker, project, status, rebuild, archive, backup, restore."""
 
 from pathlib import Path
 from typing import Annotated
@@ -27,7 +27,7 @@ _STATUS_COLUMNS = {
 
 
 def register(app: typer.Typer) -> None:
-    for command in (init, worker, project, status, rebuild, backup, restore):
+    for command in (init, worker, project, status, rebuild, archive, backup, restore):
         app.command(rich_help_panel=shell.OPERATE)(command)
 
 
@@ -126,6 +126,32 @@ def rebuild(
     shell.say(f"Projected {count:,} entries into {folder / 'catalog.duckdb'}")
 
 
+def archive(
+    once: Annotated[bool, typer.Option("--once", help="Catch up, and stop.")] = False,
+    trim: Annotated[bool, typer.Option("--trim", help="Then delete from Kafka what the archive holds.")] = False,
+    adopt: Annotated[
+        bool, typer.Option("--adopt", help="Make this the ledger's archive, after a move or a restore.")
+    ] = False,
+    every: Annotated[float, typer.Option(min=0.1, max=86_400, metavar="SECONDS", help="Between rounds.")] = 300,
+    ledger: shell.LedgerOption = None,
+    as_json: shell.JsonOption = False,
+) -> None:
+    """Copy signed entries to STEPSEAL_ARCHIVE, a folder or s3://bucket/prefix, and keep erased content out of it."""
+    from stepseal.daemons.archiver import run_archiver
+    from stepseal.retention.archiving import Archiver
+
+    with shell.open_local(ledger) as service:
+        archiver = Archiver(service.backend, trim, adopt)
+        if not once:
+            return run_archiver(archiver, every)
+        with shell.progress("Entries archived") as advance:
+            done = archiver.round(advance)
+    if as_json:
+        return shell.print_json({"archive": archiver.archive.location, **done._asdict()})
+    trimmed = f", and trimmed {done.trimmed:,} from Kafka" if trim else ""
+    return shell.say(f"Archived {done.archived:,} entries in {as_text(archiver.archive.location)}{trimmed}")
+
+
 def backup(
     file: Annotated[Path, typer.Argument(help="A new file. Keys are not in it.")], ledger: shell.LedgerOption = None
 ) -> None:
@@ -138,21 +164,24 @@ def backup(
 
 
 def restore(
-    file: Annotated[Path, typer.Argument(help="From `stepseal backup`.")],
+    file: Annotated[str, typer.Argument(help="From `stepseal backup`; or an archive's folder or s3:// address.")],
     replicas: Replicas = None,
     ledger: shell.LedgerOption = None,
+    erasures: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Saved output of `stepseal erasures --json`, to apply again.")
+    ] = None,
 ) -> None:
-    """Put a backup into a folder with no ledger, or a Kafka ledger whose entries topic is missing or empty."""
+    """Put a backup or an archive into a folder with no ledger, or a Kafka ledger with no entries."""
+    from stepseal.retention import restoring
     from stepseal.settings import Settings
-    from stepseal.stream.embedded import upkeep
 
-    location = Settings.read(ledger=ledger or shell.before_command["ledger"]).ledger
+    settings = Settings.read(ledger=ledger or shell.before_command["ledger"])
     with shell.progress("Entries restored") as advance:
-        if location and "://" not in location and not location.lower().startswith("kafka:"):  # Nothing to open yet.
-            count = upkeep.restore(Path(location).expanduser().resolve(), file, advance)
-            then = "Put its keys in the folder `keys` there, or name them in STEPSEAL_KEYS, and run"
-        else:
-            with shell.open_local(ledger) as service:
-                count = service.backend.upkeep.restore(file, replicas, advance)
-            then = "Now run `stepseal init --resume`, start workers, and"
-    shell.say(f"Restored {count:,} entries. {then} `stepseal rebuild`.")
+        done = restoring.restore(settings, file, shell.read_file(erasures) if erasures else None, replicas, advance)
+    then = "Now run `stepseal init --resume`, start workers, and"
+    if done.is_embedded:
+        then = "Put its keys in the folder `keys` there, or name them in STEPSEAL_KEYS, and run"
+    erased = f", and erased {done.erased:,} of them again" if done.erased else ""
+    shell.say(f"Restored {done.entries:,} entries{erased}. {then} `stepseal rebuild`.")
+    if done.warning:
+        shell.say(f"Warning: {as_text(done.warning)}", "yellow", stderr=True)
