@@ -223,7 +223,8 @@ def test_an_erased_text_leaves_the_topics_the_archive_and_then_the_brokers_files
         )
         assert not any(SECRET.encode() in each for topic in ("steps", "entries") for each in held(site, topic))
         assert len(on_disk(broker, cluster.name)) == 4  # Each is still being written.
-        assert ledger.log_step(**step("s0", f"password {SECRET}", idempotency_key="k")).wait() == "duplicate"
+        retry = step(everywhere(ledger)[0], f"password {SECRET}", idempotency_key="k")
+        assert ledger.log_step(**retry).wait() == "duplicate"
 
         for topic in (cluster.steps_topic, cluster.entries_topic):
             assert site.log.topic_settings(topic)["segment.ms"] == "3600000"

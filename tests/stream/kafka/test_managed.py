@@ -29,6 +29,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from stepseal import InvalidInput, LogUnavailable
 from stepseal.stream.kafka.cluster import Cluster
 from stepseal.stream.kafka.log import KafkaLog
+from stepseal.stream.kafka.members import old_workers
 from tests.brokers import HOST, SCRIPT, free_port, local_cluster, require_local_broker
 from tests.faults.network import ProxiedBroker
 from tests.sites import Site, step
@@ -184,6 +185,9 @@ def test_every_process_works_with_oauth_a_folder_of_authorities_and_the_document
         assert server.log_step(**step()).wait() == "sealed"
         assert len(server.replay_session("s").steps) == 2
         assert [server.status()[key] for key in ("worker_running", "problems", "unknown")] == [True, [], []]
+        assert old_workers(server._service.backend.cluster) == []
+        monkeypatch.setenv("STEPSEAL_ARCHIVE", str(tmp_path / "archive"))
+        assert run("archiver", "archive", "--once", "--trim", "--json").json()["trimmed"] == 4
         worker.terminate()
         assert worker.wait(60) == 0
         assert "ERROR" not in worker.output.read_text()
