@@ -10,6 +10,7 @@ from stepseal.producers.dialects.fields import as_object
 from stepseal.producers.dialects.model import TOKEN_KEYS
 from stepseal.producers.dialects.steps import Draft
 from stepseal.producers.otlp.history import mark
+from stepseal.producers.recorder.recorder import RerunPeriod
 
 SLACK_S = 1  # Both are timed by the agent's clock, but not at the same instant.
 FIELDS = ("session_id", "step_type", "content", "name", "tool_call_id", "input", "error", "metrics")
@@ -41,8 +42,26 @@ def sessions_of(step: Draft) -> list[str]:
 
 
 def period(steps: Iterable[Draft]) -> tuple[float, float]:
-    times = [datetime.fromisoformat(step["created_at"]).timestamp() for step in steps if step.get("created_at")]
+    times = [_time_s(step) for step in steps if step.get("created_at")]
     return min(times, default=0) - SLACK_S, max(times, default=0) + SLACK_S
+
+
+def without_reruns(steps: list[Draft], reruns: Iterable[RerunPeriod]) -> list[Draft]:
+    """A re-run emits its spans again, under the id of the session that it replays. Such a trace is left out whole."""
+    periods = defaultdict(list)
+    for rerun in reruns:
+        periods[rerun.session_id].append(rerun)
+    replayed = {
+        step["metadata"]["trace_id"]
+        for step in steps
+        for rerun in periods.get(step["session_id"], ())
+        if step.get("created_at") and rerun.start_s <= _time_s(step) <= rerun.end_s
+    }
+    return [step for step in steps if step["metadata"]["trace_id"] not in replayed] if replayed else steps
+
+
+def _time_s(step: Draft) -> float:
+    return datetime.fromisoformat(step["created_at"]).timestamp()
 
 
 def without_echoes(steps: list[Draft], others: Iterable[Heard]) -> list[Draft]:

@@ -113,6 +113,7 @@ class SpanExporter(export.SpanExporter):
             return self._running[os.getpid()]
 
     def _write(self, _writer: str, steps: list[Draft]) -> None:
+        steps = echoes.without_reruns(steps, self._recorder.reruns.copy())
         sessions = {session for step in steps for session in echoes.sessions_of(step)}
         others = [each for each in self._heard.copy() if each.session_id in sessions]
         try:  # No flush, which would take from the agent's own flush the failures of its own steps.

@@ -1,9 +1,13 @@
 """What the sessions of one ledger share: its redaction, a thread for async calls, and failures not yet raised."""
 
 import logging
+import math
 import os
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stepseal.core.errors import LogUnavailable, StepsealError
@@ -16,12 +20,28 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_MAX_RERUNS = 10_000
+
+
+@dataclass
+class RerunPeriod:
+    """When a session's block was open in a re-run or a fork."""
+
+    session_id: str
+    start_s: float = field(default_factory=time.time)
+    end_s: float = math.inf
+
+    def end(self) -> None:
+        self.end_s = time.time()
+
 
 class Recorder:
     def __init__(self, redact: Redact | None) -> None:
         self.redact = redact
         self.watchers: list[Callable[[dict[str, Any], str], None]] = []
         """Each is told the fields and the id of every step that a session writes to the ledger."""
+        self.reruns: deque[RerunPeriod] = deque(maxlen=_MAX_RERUNS)
+        """Spans are exported later and from another thread, so only their times tell that they are a re-run's."""
         self._threads: dict[int, ThreadPoolExecutor] = {}  # By process: a child has none of its parent's threads.
         self._failures: dict[int, tuple[int, str, Exception]] = {}
 

@@ -16,7 +16,7 @@ from stepseal.core.values import jsonable
 from stepseal.producers.publishers.outlet import current_diversion, diverted
 from stepseal.producers.publishers.receipt import Receipt
 from stepseal.producers.recorder import blocks, frameworks
-from stepseal.producers.recorder.recorder import Recorder
+from stepseal.producers.recorder.recorder import Recorder, RerunPeriod
 from stepseal.producers.recorder.requested import Request, Requested
 
 P = ParamSpec("P")
@@ -96,6 +96,7 @@ class Session:
     ) -> None:
         self.session_id, self.agent_id = session_id, agent_id
         self._writer = Writer(log_step, recorder, {"session_id": session_id, "agent_id": agent_id, **defaults})
+        self._reruns: list[RerunPeriod] = []
 
     def log_step(self, step_type: StepType | str, content: Any, **fields: Unpack[StepDetails]) -> Receipt:
         """Publish a step of this session."""
@@ -139,17 +140,25 @@ class Session:
 
     def __enter__(self) -> Self:
         blocks.enter(self._writer)
+        if hasattr(current_diversion(), "writes_nothing"):  # A re-run or a fork, and not a branch.
+            self._reruns.append(period := RerunPeriod(self.session_id))
+            self._writer.recorder.reruns.append(period)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def _leave(self) -> None:
         blocks.leave(self._writer)
+        if self._reruns:
+            self._reruns.pop().end()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._leave()
         self._log_failure(error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        blocks.leave(self._writer)
+        self._leave()
         if isinstance(error, Exception):
             await in_thread(self._log_failure, error)
 

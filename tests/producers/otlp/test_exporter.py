@@ -125,3 +125,22 @@ def test_the_ledgers_redaction_comes_before_staging_and_keys(tmp_path, route):
         return call["idempotency_key"].split(":")[2:]
 
     assert keys("ghp_" + "a" * 36) == keys("ghp_" + "b" * 36)
+
+
+@pytest.mark.parametrize("processor", [SimpleSpanProcessor, BatchSpanProcessor])
+def test_the_spans_of_a_rerun_or_a_fork_add_nothing_to_the_recorded_session(embedded, processor):
+    provider, tool = exporting(embedded, processor), recorded(weather)
+
+    def agent(found):
+        with embedded.session("s", "a"):
+            tool("Oslo")
+            provider.get_tracer("t").start_span("find", attributes=TOOL | {"output.value": found}).end()
+
+    agent("first")
+    with embedded.rerun("s"):
+        agent("re-run")
+    with embedded.fork("s", at=0, into="other"):
+        agent("fork")
+    agent("later")
+    provider.shutdown()
+    assert [each for each in said(embedded) if each in ("first", "re-run", "fork", "later")] == ["first", "later"]
