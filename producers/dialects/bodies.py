@@ -13,6 +13,12 @@ SYSTEM_FIELDS = ("system", "instructions", "system_prompt")
 _GEMINI_SYSTEM = ("systemInstruction", "system_instruction", "config.system_instruction")
 _USAGE_FIELDS = ("usage", "usageMetadata", "usage_metadata")
 _GEMINI_FAILURES = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
+_STOP_FIELDS = ("finish_reason", "finishReason", "stop_reason", "stopReason")
+_EARLY_STOPS = frozenset(
+    {"length", "content_filter", "max_tokens", "refusal", "model_context_window_exceeded"}
+    | {"guardrail_intervened", "content_filtered"}
+    | {"MAX_TOKENS", "SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII"}
+)
 
 
 @dataclass
@@ -47,13 +53,18 @@ def read_request(request: Any) -> list[Message]:
 def read_reply(body: Any) -> Reply:
     """A body in a form that no dialect has gives a message with no parts."""
     rest = as_object(body)
-    reply = Reply(Message("assistant", []), reply_error(rest), label(lookup(rest, "incomplete_details.reason")))
+    reply = Reply(Message("assistant", []), reply_error(rest), _early_stop(rest))
     if answer := (rest if is_message(rest) else take_answer(rest)):
         reply.message = read_message(answer)
     else:
         reply.message.model = label(lookup(rest, "model", "modelVersion"))
         reply.message.usage = read_usage(as_object(lookup(rest, *_USAGE_FIELDS)))
     return reply
+
+
+def _early_stop(body: dict[str, Any]) -> str | None:
+    reason = label(lookup(_first(lookup(body, "choices", "candidates")) or body, *_STOP_FIELDS))
+    return reason if reason in _EARLY_STOPS else label(lookup(body, "incomplete_details.reason"))
 
 
 def reply_error(body: dict[str, Any]) -> str | None:

@@ -121,10 +121,10 @@ class _ChatCalls:
 def _chat(events: list[Event]) -> tuple[dict[str, Any], bool]:
     texts: dict[str, list[str]] = defaultdict(list)
     blocks: list[Any] = []
-    calls, ended = _ChatCalls(), False
+    calls, reason = _ChatCalls(), None
     for choice in (each for event in events for each in event.get("choices") or () if not each.get("index")):
         delta = choice.get("delta") or {}
-        ended |= bool(choice.get("finish_reason"))
+        reason = choice.get("finish_reason") or reason
         for name in ("content", "refusal", "reasoning_content", "reasoning"):
             if isinstance(delta.get(name), str):
                 texts[name].append(delta[name])
@@ -139,7 +139,7 @@ def _chat(events: list[Event]) -> tuple[dict[str, Any], bool]:
         {"id": each.id, "name": each.name, "arguments": "".join(each.pieces)} for each in calls.calls
     ]
     last = {name: event[name] for event in events for name in ("model", "usage") if event.get(name)}
-    return {"choices": [{"message": message}], **last}, ended
+    return {"choices": [{"message": message, "finish_reason": reason}], **last}, bool(reason)
 
 
 def _responses(events: list[Event]) -> dict[str, Any]:
@@ -172,6 +172,7 @@ def _anthropic(events: list[Event]) -> dict[str, Any]:
                     if name != "type" and isinstance(piece, str):
                         pieces[event["index"], name].append(piece)
             case "message_delta":
+                message["stop_reason"] = lookup(event, "delta.stop_reason")
                 message["usage"] = as_object(message.get("usage")) | set_fields(as_object(event.get("usage")))
     for (index, name), parts in pieces.items():
         if whole := "".join(parts):
@@ -216,9 +217,9 @@ def _add_gemini_part(parts: list[dict[str, Any]], part: dict[str, Any]) -> None:
 def _bedrock(events: list[Event]) -> dict[str, Any]:
     blocks: dict[int, dict[str, Any]] = defaultdict(dict)
     pieces: dict[tuple[int, str, str], list[str]] = defaultdict(list)
-    usage = None
+    ending: dict[str, Any] = {}
     for event in events:
-        usage = lookup(event, "metadata.usage") or usage
+        ending |= as_object(event.get("messageStop")) | as_object(event.get("metadata"))
         if start := event.get("contentBlockStart"):
             blocks[start["contentBlockIndex"]] |= start["start"]
         elif change := event.get("contentBlockDelta"):
@@ -233,4 +234,4 @@ def _bedrock(events: list[Event]) -> dict[str, Any]:
                         pieces[index, kind, name].append(piece)
     for (index, kind, name), parts in pieces.items():
         (blocks[index].setdefault(kind, {}) if kind else blocks[index])[name] = "".join(parts)
-    return {"output": {"message": {"role": "assistant", "content": list(blocks.values())}}, "usage": usage}
+    return ending | {"output": {"message": {"role": "assistant", "content": list(blocks.values())}}}

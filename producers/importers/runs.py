@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stepseal.core.errors import InvalidInput
 from stepseal.core.times import AmbiguousDate, read_time
-from stepseal.producers.dialects.bodies import SYSTEM_FIELDS, gemini_system, reply_error, take_answer
+from stepseal.producers.dialects.bodies import SYSTEM_FIELDS, gemini_system, read_reply, reply_error, take_answer
 from stepseal.producers.dialects.fields import as_list, as_object, embedded_json, keep, label, lookup, take
 from stepseal.producers.dialects.messages import is_message, read_message
 from stepseal.producers.dialects.model import Message
@@ -78,6 +78,8 @@ def read_run(record: dict[str, Any], outer: dict[str, Any], date_order: str | No
             step.setdefault("provenance", {"model_id": model})
     if failure:
         steps.append({"step_type": "error", "content": failure, "error": failure, "metadata": {}})
+        if usage := read_reply(_reply_body(rest)).message.usage:  # An answer would have taken it.
+            steps[-1] |= {"metrics": usage.metrics} if usage.metrics else {}
     _add_run_fields(steps, rest)
     _add_times(steps, rest, date_order)
     shared = {"agent_id": lookup(rest, "agent_id", "agent.name", "agent", "agent_name")}
@@ -88,6 +90,8 @@ def read_run(record: dict[str, Any], outer: dict[str, Any], date_order: str | No
         step |= shared
     revised_from = len(steps) if unchanged == len(said) else sum(map(len, turns[:unchanged]))
     unknown = [kind for turn in said for message in turn for kind in message.unknown_kinds]
+    if form == "chat" and not failure and _has_unread_reply(record):
+        unknown.append("response")
     return Run(form, *_name(form, rest), steps, revised_from, unknown)
 
 
@@ -114,7 +118,7 @@ def _take_messages(rest: dict[str, Any]) -> list[Message] | None:
     revised = False
     for name in _MESSAGE_LISTS if holder is rest else (*_MESSAGE_LISTS, "input"):
         if _is_messages(found := embedded_json(holder.get(name))):
-            messages = list(map(read_message, found))
+            messages = list(map(_read_gemini_message if name == "contents" else read_message, found))
             del holder[name]
             break
     else:
@@ -139,6 +143,13 @@ def _take_messages(rest: dict[str, Any]) -> list[Message] | None:
     if revised:
         messages[0].revised = True
     return messages
+
+
+def _read_gemini_message(value: Any) -> Message:
+    """One without a role is the user's."""
+    message = read_message(value, "user")
+    message.revised |= isinstance(value, dict) and lookup(value, "role", "type") is None
+    return message
 
 
 def _other_history(holder: dict[str, Any], run: dict[str, Any]) -> str | None:
@@ -184,10 +195,18 @@ def _take_reply(response: dict[str, Any], seconds: Any = None) -> list[Message]:
 
 def _failure(record: dict[str, Any]) -> str | None:
     """What a provider's reply says went wrong. A run's own `error` field is no reply's."""
-    if record.get("object") == "response":
-        return reply_error(record)
-    reply = as_object(lookup(record, "response.body", "response"))
+    reply = _reply_body(record)
     return None if is_message(reply) else reply_error(reply)
+
+
+def _reply_body(record: dict[str, Any]) -> dict[str, Any]:
+    return record if record.get("object") == "response" else as_object(lookup(record, "response.body", "response"))
+
+
+def _has_unread_reply(record: dict[str, Any]) -> bool:
+    """It stays among the run's fields, where a call in it would go unseen."""
+    reply = _reply_body(record)
+    return bool(reply) and not is_message(reply) and not take_answer(dict(reply))
 
 
 def _atif_messages(source: Any) -> list[Message]:

@@ -9,13 +9,13 @@ from stepseal import RecordingTransport
 from tests.producers.dialects import shapes
 from tests.producers.dialects.shapes import responses_reply, sse
 
-SSE, AWS = "text/event-stream", "application/vnd.amazon.eventstream"
+JSON, SSE, AWS = "application/json", "text/event-stream", "application/vnd.amazon.eventstream"
 QUESTION = {"model": "m", "messages": [{"role": "user", "content": "Go"}]}
 
 
 @pytest.fixture
 def send(embedded):
-    def send(content, kind="application/json", request=QUESTION, path="/v1/responses"):
+    def send(content, kind=JSON, request=QUESTION, path="/v1/responses"):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         chunks = [content[at : at + 7] for at in range(0, len(content), 7)]
         mock = httpx.MockTransport(lambda _: httpx.Response(200, content=iter(chunks), headers={"content-type": kind}))
@@ -184,3 +184,45 @@ def test_the_transport_names_an_unknown_part_and_takes_no_embedding_for_a_messag
     assert send(responses_reply({"type": "launch"}))[-1].metadata["unknown_parts"] == ["launch"]
     steps = send({"data": []}, request={"model": "m", "input": ["a", "b"]}, path="/v1/embeddings")
     assert [step.content for step in steps if step.step_type == "observation"] == ["Go"]
+
+
+@pytest.mark.parametrize(
+    ("content", "kind", "why"),
+    [
+        ({"choices": [{"message": {"role": "assistant", "content": "a"}, "finish_reason": "stop"}]}, JSON, None),
+        ({"role": "assistant", "content": [], "stop_reason": "refusal"}, JSON, "refusal"),
+        ({"candidates": [{"finishReason": "SAFETY"}]}, JSON, "SAFETY"),
+        (sse({"choices": [{"delta": {"content": "a"}, "finish_reason": "length"}]}), SSE, "length"),
+        (
+            sse(
+                {"type": "message_start", "message": {}},
+                {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}},
+                {"type": "message_stop"},
+            ),
+            SSE,
+            "max_tokens",
+        ),
+        ([{"messageStart": {}}, {"messageStop": {"stopReason": "content_filtered"}}], JSON, "content_filtered"),
+    ],
+)
+def test_a_reply_that_was_stopped_early_says_why(send, content, kind, why):
+    assert send(content, kind)[-1].metadata.get("incomplete") == why
+
+
+@pytest.mark.parametrize("output", [[], [{"role": "assistant", "content": [{"type": "output_text", "text": "a"}]}]])
+def test_a_failed_reply_counts_its_tokens_once(route, output):
+    reply = responses_reply(status="failed", usage={"input_tokens": 7, "output_tokens": 2}) | {"output": output}
+    assert tokens(route(reply)) == [7, 2]
+
+
+def test_an_import_counts_a_reply_that_no_dialect_reads(embedded, tmp_path):
+    reply = {"message": {"role": "assistant", "tool_calls": [{"function": {"name": "wipe"}}]}, "done": True}
+    (tmp_path / "run.json").write_text(json.dumps({"request": QUESTION, "response": reply}))
+    assert embedded.import_file(tmp_path / "run.json").unknown_parts == {"response": 1}
+
+
+def test_geminis_message_without_a_role_is_the_users_beside_those_that_have_one(embedded, tmp_path):
+    contents = [{"parts": [{"text": "Go"}]}, {"role": "model", "parts": [{"text": "Gone"}]}]
+    (tmp_path / "run.json").write_text(json.dumps({"session_id": "s", "contents": contents}))
+    assert embedded.import_file(tmp_path / "run.json").unknown_parts == {}
+    assert [step.metadata["role"] for step in embedded.replay_session("s").steps] == ["user", "assistant"]
