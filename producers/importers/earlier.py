@@ -1,16 +1,13 @@
 """What earlier imports left in the ledger, and how a file's steps must fit in with it."""
 
-from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
 from stepseal.core.ids import MAX_ID_CHARS
 from stepseal.producers.dialects.model import Message
 from stepseal.producers.dialects.steps import Draft
+from stepseal.producers.importers.erased import Ask, Erased, step_id_in
 from stepseal.producers.importers.findings import Findings
-
-Ask = Callable[..., list[Any]]
-"""Runs a query with its parameters, and gives its one column. It gives nothing where the ledger can't be read."""
 
 # A key starts with the first if version 0.1.0 made the very same step, and otherwise with the second.
 RELEASED, REVISED = "import:", "import2:"
@@ -39,7 +36,8 @@ class Earlier:
         self._ask, self._findings = ask, findings
         self._unchanged: dict[str, int] = {}
         self._conclusions = lru_cache(100)(lambda session_id: set(ask(_CONCLUSIONS, session_id)))
-        self.session_for = lru_cache(_MAX_SESSIONS)(self._session_for)
+        self.erased = Erased(ask, findings)
+        self._homes: dict[str, str | None] = {}
 
     @cached_property
     def has_released_imports(self) -> bool:
@@ -54,13 +52,26 @@ class Earlier:
         if len(self._unchanged) > _MAX_SESSIONS:
             self._unchanged = dict(list(self._unchanged.items())[_MAX_SESSIONS // 2 :])
 
-    def _session_for(self, session_id: str) -> str:
-        """Where a revised step goes. If the session already goes on past it, it does so in the old reading."""
-        sealed = self._ask(_RELEASED_ONLY, session_id) if self.has_released_imports else []
-        if not sealed or sealed[0] <= self._unchanged.get(session_id, 0):
-            return session_id
-        moved = self._findings.moved_sessions[session_id] = session_id[: MAX_ID_CHARS - len(_MOVED)] + _MOVED
-        return moved
+    def session_for(self, session_id: str, step: Draft) -> str | None:
+        """Where a session's revised steps go, given the first. None if they may be erased steps in a new reading."""
+        if session_id not in self._homes:
+            if len(self._homes) >= _MAX_SESSIONS:
+                self._homes = dict(list(self._homes.items())[_MAX_SESSIONS // 2 :])
+            self._homes[session_id] = home = self._home(session_id, step)
+            if home and home != session_id:
+                self._findings.moved_sessions[session_id] = home
+        return self._homes[session_id]
+
+    def _home(self, session_id: str, step: Draft) -> str | None:
+        """If the session already goes on past the step, it does so in the old reading."""
+        moved, unchanged = session_id[: MAX_ID_CHARS - len(_MOVED)] + _MOVED, self._unchanged.get(session_id, 0)
+        if moved in self.erased.sessions:
+            return moved
+        if session_id in self.erased.sessions:  # Its keys no longer say which reading it has, but its ids do.
+            sealed = self.erased.sealed(session_id)
+            return session_id if step_id_in(session_id, step) in sealed.ids or len(sealed.ids) <= unchanged else None
+        counts = self._ask(_RELEASED_ONLY, session_id) if self.has_released_imports else []
+        return moved if counts and counts[0] > unchanged else session_id
 
     def keep_type(self, step: Draft) -> None:
         """A reply that ended the file when it was last imported stays a conclusion, though the agent went on."""

@@ -20,7 +20,8 @@ from stepseal.producers.dialects.steps import Draft
 from stepseal.producers.importers import events
 from stepseal.producers.importers.claude_code import ClaudeCode
 from stepseal.producers.importers.codex import Codex
-from stepseal.producers.importers.earlier import RELEASED, REVISED, Ask, Earlier, no_answer
+from stepseal.producers.importers.earlier import RELEASED, REVISED, Earlier, no_answer
+from stepseal.producers.importers.erased import Ask
 from stepseal.producers.importers.exports import exported_step, is_export
 from stepseal.producers.importers.findings import Findings
 from stepseal.producers.importers.gemini_cli import GeminiCli
@@ -153,11 +154,18 @@ class _Reading:
 
     def _ready(self, reader: Reader) -> Iterator[Found]:
         for line, step in reader.take_steps():
-            step["session_id"] = self._earlier.session_for(step["session_id"])
+            if not self._placed(step):
+                continue
             step["agent_id"] = self._options.agent or step["agent_id"]
             if reader.grows:
                 self._earlier.keep_type(step)
             yield self._found(line, step, len(_spell(step)))
+
+    def _placed(self, revised: Draft) -> bool:
+        revised["session_id"] = self._earlier.session_for(revised["session_id"], revised)
+        if revised["session_id"] is None:
+            self._earlier.erased.leave_out()
+        return revised["session_id"] is not None
 
     def finish(self) -> Iterator[Found | Problem]:
         for reader in self._readers:
@@ -182,7 +190,7 @@ class _Reading:
         # A trace read without some of its spans could give other steps, or another session, than the whole.
         if self._staging and self.damaged and (count := self._staging.drop_partial(self.damaged_traces)):
             yield Problem(None, f"traces that may have spans on a bad line are imported once it is mended: {count:,}")
-        for step in self._staging.drain() if self._staging else ():
+        for step in self._earlier.erased.of_traces(self._staging.drain()) if self._staging else ():
             if self._options.agent and step["agent_id"].startswith("unknown_service"):
                 step["agent_id"] = self._options.agent
             self._findings.count_unknown(step["metadata"].get("unknown_parts", ()))
@@ -246,7 +254,8 @@ class _Reading:
                 digest = sha256(spelled).digest()[:16]
                 step["idempotency_key"] = f"{REVISED if revised else RELEASED}{digest.hex()}:{self._repeat(digest)}"
                 if isinstance(session_id := step["session_id"], str) and revised:
-                    step["session_id"] = self._earlier.session_for(session_id)
+                    if not self._placed(step):
+                        continue
                 elif isinstance(session_id, str):
                     self._earlier.count(session_id, 1)
             if not own and not self._tool_names.fill(step) and self.damaged:
@@ -266,26 +275,47 @@ class _Reading:
         whole = sha256(b"[%b,[%b]]" % (_spell(run.name).encode(), b",".join(spellings))).digest()[:16]
         repeat = self._repeat(whole)
         session_id = run.name if run.unique else f"{run.name}-{whole.hex()[:16]}" + f"-{repeat}" * (repeat > 1)
+        earlier_forms = [session_id] if run.unique else self._erased_starts(run, spellings)
         if outer:
             keep(run.steps[0]["metadata"], {"file": outer})
             spellings[0] = self._spelled(run.steps[0])
         self._findings.count_unknown(run.unknown_kinds)
         if run.unique:
             self._earlier.count(session_id, run.revised_from)
-        if run.revised_from < len(run.steps):
-            if run.unique:
-                session_id = self._earlier.session_for(session_id)
-            elif self._earlier.has_released_imports:
-                self._findings.runs_read_differently += 1
         so_far = sha256()
         for index, (step, spelled) in enumerate(zip(run.steps, spellings, strict=True)):
             scheme = RELEASED if index < run.revised_from else REVISED
             so_far.update(spelled)
-            step |= {
-                "session_id": session_id,
-                "idempotency_key": f"{scheme}{so_far.hexdigest()[:32]}:{repeat}",
-            }
-            yield self._found(line, step, len(spelled))
+            step["idempotency_key"] = f"{scheme}{so_far.hexdigest()[:32]}:{repeat}"
+        if run.revised_from < len(run.steps):
+            if run.unique:
+                session_id = self._earlier.session_for(session_id, run.steps[run.revised_from]) or session_id
+                earlier_forms.append(session_id)
+            elif self._earlier.has_released_imports:
+                self._findings.runs_read_differently += 1
+        for step in run.steps:
+            step["session_id"] = session_id
+        for index in self._earlier.erased.of_run(run.steps, earlier_forms):
+            yield self._found(line, run.steps[index], len(spellings[index]))
+
+    def _erased_starts(self, run: Run, spellings: list[bytes]) -> list[str]:
+        """A run with no id is named after its steps. These are the sessions with erased steps that it grew from."""
+        if not (erased := self._earlier.erased.sessions):
+            return []
+        names = []
+        plain = sha256(b"[%b,[" % _spell(run.name).encode())
+        ended = plain.copy()  # As if the run ended here, which makes its last reply a conclusion.
+        for index, (step, spelled) in enumerate(zip(run.steps, spellings, strict=True)):
+            comma = b"," * bool(index)
+            if step["step_type"] == "reasoning":
+                (ended := plain.copy()).update(comma + self._spelled(step | {"step_type": "conclusion"}))
+            else:
+                ended.update(comma + spelled)
+            plain.update(comma + spelled)
+            for whole in (plain.copy(), ended.copy()):
+                whole.update(b"]]")
+                names.append(f"{run.name}-{whole.hexdigest()[:16]}")
+        return [name for name in names if name in erased]
 
     def _spelled(self, step: Draft) -> bytes:
         """What an id is a digest of. A secret stays out of it, or the id would confirm a guess."""

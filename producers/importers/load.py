@@ -50,7 +50,8 @@ class ImportReport(Findings):
         problem_count: How many lines or steps were not imported because of a fault.
         problems: The first 1,000 of them, each with its `line` and `reason`.
         earlier_imports_unchecked: True if the import needed to see what earlier ones left, and could not read
-            the ledger. Steps that version 0.1.0 imported in another way may then be in their session twice.
+            the ledger. Steps that version 0.1.0 imported in another way may then be in their session twice,
+            and an erased step whose id has changed may have come back.
     """
 
     file: str = ""

@@ -26,6 +26,15 @@ class TraceMemory(msgspec.Struct):
     nodes: dict[str, Node] = {}
     prompts: set[str] = set()
     has_root: bool = False
+    sessions: set[str] = set()
+
+    def forget(self) -> bool:
+        """Drop all that came from content, and say if there was any. The spans' ids stay, so a retry adds nothing."""
+        telling = [node for node in self.nodes.values() if node.error or node.about]
+        for node in telling:
+            node.error, node.about = None, {}
+        prompts, self.prompts = self.prompts, set()
+        return bool(telling or prompts)
 
 
 class Narrator:
@@ -85,6 +94,7 @@ class Narrator:
         ):
             history.recall(self._recall(place.session or ""))
         last_spoken = max((index for index, was_said in enumerate(spoken) if was_said), default=-1)
+        asked = max((index for index, step in enumerate(prompt) if step["metadata"].get("role") == "user"), default=-1)
         met: Counter[str] = Counter()
         so_far = ""
         for index, (step, step_marks) in enumerate(zip(prompt, all_marks, strict=True)):
@@ -101,6 +111,9 @@ class Narrator:
                     seen = so_far in self._memory.prompts
                 self._memory.prompts.add(so_far)
             if not seen:
+                is_newest = index > last_spoken and (index == asked or step["step_type"] == "tool_result")
+                if last_spoken >= 0 and not is_newest:
+                    step["metadata"]["resent"] = True
                 step_id = self._add(span, place, f"in{index}", step, span.start_ns, step_marks)
                 if call:
                     call.step_id = step_id
@@ -211,6 +224,7 @@ class Narrator:
             "idempotency_key": key,
         }
         self.steps.append(step)
+        self._memory.sessions.add(place.session or "")
         return keyed_step_id(place.session or "", key)
 
 

@@ -32,7 +32,7 @@ _MAX_REMEMBERED = 200_000
 _BATCH_TRACES = 100
 _BATCH_BYTES = 64 * 2**20
 _RECORDS_WAIT_S = 10  # Exporters send spans and log records apart, each every few seconds.
-_STAGE_TRACE = """INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (writer, trace_id) DO UPDATE
+_STAGE_TRACE = """INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (writer, trace_id) DO UPDATE
     SET start_ns = min(start_ns, excluded.start_ns), rooted = max(rooted, excluded.rooted),
         due = min(excluded.due, CASE WHEN rooted THEN due ELSE deadline END)"""
 Write = Callable[[str, list[Draft]], object]
@@ -54,11 +54,12 @@ class Staging:
         timeout_s: float = 120,
         max_bytes: int = 2**30,
         recall: Recall | None = None,
+        has_erased: Callable[[str], bool] = lambda _: False,
         redact: Redact | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._timeout_s, self._recall, self._clock = timeout_s, recall, clock
-        self._redact = redact
+        self._redact, self._has_erased = redact, has_erased
         self._max_bytes = max_bytes if path else None
         self._lock, self._releasing = threading.Lock(), threading.Lock()
         if path and path != MEMORY:
@@ -80,6 +81,7 @@ class Staging:
             for table in ("spans", "traces", "outbox", "memory"):
                 old.execute(f"DELETE FROM {table}")
             old.commit()
+            self._db.execute("PRAGMA user_version = 0")  # What came may be older than an erasure.
 
     def add(self, spans: Iterable[Span], writer: str = "") -> None:
         """Durable on return. If it raises `LogUnavailable`, no span was taken: have the sender retry."""
@@ -102,7 +104,7 @@ class Staging:
                 whole = whole or self._remembered(writer, trace_id, TraceMemory).has_root
                 due = once_whole if whole else now + self._timeout_s
                 start_ns = min(span.start_ns for span in members)
-                db.execute(_STAGE_TRACE, (writer, trace_id, start_ns, due, deadline, whole))
+                db.execute(_STAGE_TRACE, (writer, trace_id, start_ns, due, deadline, whole, now))
 
     def release(self, write: Write, *, everything: bool = False) -> int:
         """Hand each writer's steps of the traces that are due to `write`, and return how many they were.
@@ -207,10 +209,13 @@ class Staging:
             return unread_steps(spans, error)
         if not any(node.kind != "other" or node.session or node.labels for node in memory.nodes.values()):
             memory.nodes.clear()  # Ordinary traffic: only whether its root has come is worth keeping.
+        memory.sessions.update(histories)
+        if erased := set(filter(self._has_erased, memory.sessions)):  # Its history may repeat what was erased.
+            memory.forget()
         states = [(writer, TraceMemory.__name__, trace_id, dumps(memory))]
         for session_id, each in histories.items():
             each.trim()
-            if each.counts:
+            if each.counts and session_id not in erased:
                 states.append((writer, History.__name__, session_id, dumps(each)))
         self._db.executemany("REPLACE INTO memory (writer, kind, name, state) VALUES (?, ?, ?, ?)", states)
         return steps

@@ -77,7 +77,12 @@ class Exchange:
             input=line | short,
             whole_input=line | {"body": body},
             metadata=set_fields(
-                {"host": request.url.host, "follows": follows, "retry": int(retry) if retry.isdecimal() else None}
+                {
+                    "host": request.url.host,
+                    "follows": follows,
+                    "retry": int(retry) if retry.isdecimal() else None,
+                    "resent": any(each.role == "assistant" for each in messages) or None,
+                }
             ),
         )
         self._sent.step_id = self.call.step_id
@@ -230,6 +235,7 @@ def _log_said(session: Writer, messages: list[model.Message], sent: Sent, earlie
     told = {each for request in earlier for each in request.system}
     repeated = max((sent.shared_start(each) for each in earlier if not each.held_by_provider), default=0)
     last_turn = max((index for index, each in enumerate(messages) if each.role == "assistant"), default=-1)
+    asked = max((index for index, each in enumerate(messages) if each.role == "user"), default=-1)
     first_new = max(last_turn + 1, len(messages) - len(sent.messages) + repeated)
     for index, message in enumerate(messages):
         if message.role not in _INSTRUCTORS and (message.role != "user" or index < first_new):
@@ -242,6 +248,8 @@ def _log_said(session: Writer, messages: list[model.Message], sent: Sent, earlie
                 if mark in told:
                     continue
             inherited = session.defaults.get("metadata") or {}
+            if last_turn >= 0 and index != asked:
+                step["metadata"]["resent"] = True
             with suppress(InvalidInput):  # It is in the request too.
                 session.write(
                     "observation", step["content"], metadata=inherited | step["metadata"] | {"recorder": "http"}

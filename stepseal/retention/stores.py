@@ -3,23 +3,31 @@
 A test fails if the source writes a file that no store here accounts for.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from stepseal.backend.branch import STEPS, branch_folder
 from stepseal.backend.parts import Backend
 from stepseal.core.errors import NotFound
+from stepseal.producers.otlp.backlog import earlier_files, staging_file
+from stepseal.producers.otlp.forgetting import forget_spans, waiting_since
 from stepseal.projections.alerts.outbox import forget_alerts
 from stepseal.projections.branches.folder import Stored
 from stepseal.projections.search.semantic import forget_vectors
 from stepseal.projections.search.word_index import WordIndex
+from stepseal.projections.store import catalog
 from stepseal.projections.store.manifest import Snapshot, erasure_count
 from stepseal.projections.store.projection import Projection
 from stepseal.retention.log_copies import clean_archive, clean_worker_state
 from stepseal.stream.removal import Pending
 
 Snapshots = Sequence[Snapshot]
+
+_LOGGED_AT = re.compile(rb'"logged_at\\?":(\d{1,18})}')
+_ERASED_IDS = "SELECT session_id, list(step_id) FROM steps WHERE erased AND session_id IN (SELECT unnest(?)) GROUP BY 1"
 
 
 class Store(NamedTuple):
@@ -88,11 +96,35 @@ def _branches(backend: Backend, snapshots: Snapshots) -> Pending:
 def _spool(backend: Backend, snapshots: Snapshots) -> Pending:
     """It is emptied only by delivery, since its steps are nowhere else. An erased one is then dropped as a repeat."""
     root, oldest = backend.settings.spool, float("inf")
+    first = snapshots[0].erasures.records[0].erased_at
     for path in (*root.rglob("*.steps"), *root.rglob("*.damaged"), *root.rglob("*.refused")) if root else ():
         with suppress(FileNotFoundError):
-            oldest = min(oldest, path.stat().st_mtime) if path.is_file() else oldest
+            # Not by the file's time alone: it moves when a step is added, or when the file is set aside.
+            logged = (int(micros) / 1e6 for micros in _LOGGED_AT.findall(path.read_bytes()))
+            oldest = min(oldest, path.stat().st_mtime, *logged)
+        if oldest <= first.timestamp():
+            break
     why = f"{root} has older, undelivered steps: open the ledger to send them, and delete any *.damaged or *.refused"
     return {each.number: why for each in snapshots[0].erasures.records if oldest <= each.erased_at.timestamp()}
+
+
+def _staging(backend: Backend, snapshots: Snapshots) -> Pending:
+    """Spans that wait are nowhere else, so they stay. Until they are steps, nothing says what they repeat."""
+
+    def erased_ids(sessions: Collection[str]) -> dict[str, set[str]]:
+        with closing(catalog.connect(backend.projection.folder, snapshots, sql="steps")) as db:
+            return {name: set(ids) for name, ids in db.execute(_ERASED_IDS, [list(sessions)]).fetchall()}
+
+    pending, where = Pending(), (backend.settings, backend.folder, backend.log.keyring().ledger)
+    current = staging_file(*where)
+    for path in filter(Path.exists, (current, *earlier_files(*where))):
+        forget_spans(path, erasure_count(snapshots), erased_ids)
+        if (since := waiting_since(path, is_earlier=path != current)) is not None:
+            why = f"{path} has older spans that are not yet steps: let `stepseal serve` write them, then search again"
+            pending |= {
+                each.number: why for each in snapshots[0].erasures.records if since <= each.erased_at.timestamp()
+            }
+    return pending
 
 
 STORES = (
@@ -106,4 +138,5 @@ STORES = (
     Store("branches", ("projections.branches.folder",), _branches),
     Store("alerts", ("projections.alerts.outbox",), _alerts),
     Store("spool", ("producers.publishers.spool",), _spool),
+    Store("staging", ("producers.otlp.staging", "producers.otlp.forgetting"), _staging),
 )

@@ -4,11 +4,12 @@ import json
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from stepseal.access.guard import Guard
 from stepseal.access.request import Request
+from stepseal.backend.resent import has_erased
 from stepseal.core.errors import ConsentRequired, StepsealError
 from stepseal.core.identity import RESERVED, Identity
 from stepseal.ledger import Ledger
@@ -39,7 +40,9 @@ class Intake:
         where = backend.settings, backend.folder, backend.log.keyring().ledger
         path = staging_file(*where)
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.staging = Staging(path, timeout_s=timeout_s, redact=service.redact)
+        self.staging = Staging(
+            path, timeout_s=timeout_s, has_erased=partial(has_erased, backend), redact=service.redact
+        )
         for earlier in earlier_files(*where):
             self.staging.adopt(earlier)
         self._look_after = 0.0

@@ -10,7 +10,7 @@ CREATE TABLE IF NOT EXISTS spans (
 -- One row for each trace with waiting spans. Times are seconds since 1970.
 CREATE TABLE IF NOT EXISTS traces (
     writer TEXT, trace_id TEXT, start_ns INTEGER NOT NULL, due REAL NOT NULL, deadline REAL NOT NULL,
-    rooted INTEGER NOT NULL,
+    rooted INTEGER NOT NULL, since REAL NOT NULL,
     PRIMARY KEY (writer, trace_id)
 );
 CREATE INDEX IF NOT EXISTS traces_by_due ON traces (due, start_ns);
