@@ -58,14 +58,14 @@ class Exchange:
         body = _request_body(request, session.redact)
         in_path = _MODEL_IN_PATH.search(request.url.path)
         self._model = (label(lookup(body, "model")) or (in_path[1] if in_path else ""))[:256] or None
-        self._is_held = bool(lookup(body, "previous_response_id", "conversation"))
+        is_held = bool(lookup(body, "previous_response_id", "conversation"))  # The provider keeps the history.
 
         history = _histories.setdefault(session.requests, History())
         earlier, self._sent = history.of(session.session_id), Sent.of(body)
         is_responses_api = "/responses" in request.url.path  # Elsewhere, `input` is text to embed or to speak.
         messages = read_request(body) if is_responses_api or self._sent.list_name not in (None, "input") else []
         _log_reported_results(session, messages, is_responses_api)
-        _log_said(session, messages, self._sent, earlier)
+        _log_said(session, messages, self._sent, earlier, is_held)
         line = {"method": request.method, "path": _clean(request.url.raw_path.decode())}
         short, follows = self._sent.shorten(body, earlier)
         retry = request.headers.get("x-stainless-retry-count", "")[:9]
@@ -152,7 +152,8 @@ class Exchange:
             if "json" in output:
                 content = dumps(output["json"])
             else:
-                content = output["text"].encode() if "text" in output else base64.b64decode(output["base64"])
+                assert output.keys() & {"text", "base64"}
+                content = output.get("text", "").encode() + base64.b64decode(output.get("base64", ""))
             return int(output["status"]), output["headers"] | self._retry_headers(), content, error
         except (AssertionError, LookupError, TypeError, ValueError, AttributeError):
             self.call.diverge("its recorded reply is malformed")
@@ -170,7 +171,7 @@ class Exchange:
         message, status = reply.message, output["status"]
         reason = reply.error or (CUT_SHORT if read_to_end and reply.incomplete == CUT_SHORT else None)
         error = ": ".join(filter(None, (f"HTTP {status}" if status >= 400 else None, reason))) or None
-        self._sent.held_by_provider = self._is_held and not error
+        self._sent.answered = not error
         thoughts = [part for part in message.parts if isinstance(part, model.Thinking)]
         metadata = {
             "reasoning_blocks": [part.block for part in thoughts if part.block] or None,
@@ -230,13 +231,22 @@ def _is_closed(stream: bytearray) -> bool:
     return stream.rfind(b"content_block_stop") >= stream.rfind(b"content_block_start")
 
 
-def _log_said(session: Writer, messages: list[model.Message], sent: Sent, earlier: list[Sent]) -> None:
+def _last_turn(messages: list[model.Message]) -> int:
+    """Where the model last spoke. Not in a tool's output, or in closing text, which the agent wrote to start it off."""
+    for index, message in reversed(list(enumerate(messages))):
+        not_its_own = model.Result | model.Text if index == len(messages) - 1 else model.Result
+        if message.role == "assistant" and not all(isinstance(part, not_its_own) for part in message.parts):
+            return index
+    return -1
+
+
+def _log_said(session: Writer, messages: list[model.Message], sent: Sent, earlier: list[Sent], is_held: bool) -> None:
     """Instructions that are new, and what the user said since the model's last turn, unless it was sent before."""
     told = {each for request in earlier for each in request.system}
-    repeated = max((sent.shared_start(each) for each in earlier if not each.held_by_provider), default=0)
-    last_turn = max((index for index, each in enumerate(messages) if each.role == "assistant"), default=-1)
+    repeated = max((sent.shared_start(each) for each in earlier if not (is_held and each.answered)), default=0)
+    last_reply = max((index for index, each in enumerate(messages) if each.role == "assistant"), default=-1)
     asked = max((index for index, each in enumerate(messages) if each.role == "user"), default=-1)
-    first_new = max(last_turn + 1, len(messages) - len(sent.messages) + repeated)
+    first_new = max(_last_turn(messages) + 1, len(messages) - len(sent.messages) + repeated)
     for index, message in enumerate(messages):
         if message.role not in _INSTRUCTORS and (message.role != "user" or index < first_new):
             continue
@@ -248,7 +258,7 @@ def _log_said(session: Writer, messages: list[model.Message], sent: Sent, earlie
                 if mark in told:
                     continue
             inherited = session.defaults.get("metadata") or {}
-            if last_turn >= 0 and index != asked:
+            if last_reply >= 0 and (index != asked or index < last_reply):
                 step["metadata"]["resent"] = True
             with suppress(InvalidInput):  # It is in the request too.
                 session.write(

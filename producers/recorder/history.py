@@ -35,8 +35,8 @@ class Sent:
     fields: dict[str, bytes]
     system: set[bytes] = field(default_factory=set)
     step_id: str = ""
-    held_by_provider: bool = False
-    """The provider has added these messages to a conversation of its own, so the same ones again are new."""
+    answered: bool = False
+    """If so, the same messages again are no retry when they go to a conversation that the provider holds."""
 
     @classmethod
     def of(cls, body: Any) -> "Sent":

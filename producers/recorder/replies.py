@@ -1,6 +1,7 @@
 """A reply as the transport stores it, and what it says."""
 
 import base64
+import codecs
 from contextlib import suppress
 from typing import Any
 
@@ -18,10 +19,12 @@ def parse_json(data: bytes) -> Any:
 
 
 def stored_body(body: bytes) -> dict[str, Any]:
+    """A stream that was cut inside a character stays text, which can be redacted. `base64` has the stray bytes."""
     with suppress(ValueError):
         return {"json": parse_json(body)}
     with suppress(UnicodeDecodeError):
-        return {"text": body.decode()}
+        text, used = codecs.utf_8_decode(body, "strict", False)
+        return {"text": text} | ({"base64": base64.b64encode(body[used:]).decode()} if body[used:] else {})
     return {"base64": base64.b64encode(body).decode()}
 
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepseal import Divergence, RecordingTransport, recorded
+from stepseal import Divergence, Ledger, RecordingTransport, recorded
 from stepseal.core.recorded import RecordedStep
 from stepseal.producers.dialects.bodies import read_reply
 from stepseal.producers.dialects.model import Thinking
@@ -262,12 +262,33 @@ def test_any_requests_are_made_whole_again(conversations):
     assert [step.input for step in with_whole_requests(steps)] == [{"body": body} for body in bodies]
 
 
-def test_words_sent_to_a_conversation_that_the_provider_holds_are_new_each_time(embedded):
+@pytest.mark.parametrize("turns", [[{"conversation": "c"}] * 2, [{}, {"previous_response_id": "r"}]])
+def test_words_sent_to_a_conversation_that_the_provider_holds_are_new_each_time(embedded, turns):
     client = mocked(lambda _: httpx2.Response(200, json=responses(first=False)[0]))
     with embedded.session("s", "a"):
-        for _ in range(2):
-            client.responses.create(model="m", instructions="Be kind", input="yes", conversation="c")
+        for held in turns:
+            client.responses.create(model="m", instructions="Be kind", input="yes", **held)
     assert said(embedded) == ["Be kind", "yes", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("api", "last"), [("messages", {"role": "assistant", "content": "{"}), ("responses", told("responses", "c", "21"))]
+)
+def test_the_users_words_count_before_a_prefilled_answer_or_a_tools_output(embedded, server, api, last):
+    with embedded.session("s", "a"):
+        asyncio.run(ask(api, client_of(api, server), [*QUESTION, last], stream=False))
+    assert said(embedded) == ["Weather in Oslo?"]
+
+
+def test_a_stream_cut_inside_a_character_is_redacted_and_reruns_with_the_same_end(tmp_path):
+    secret = "ghp_" + "Made0up" * 6
+    stream = f"data: {secret} é".encode()[:-1]
+    model = httpx.MockTransport(lambda _: httpx.Response(200, content=stream))
+    with Ledger.open(tmp_path, redact="secrets") as ledger, httpx.Client(transport=RecordingTransport(model)) as http:
+        with ledger.session("s", "a"):
+            assert http.post("http://model.invalid/v1/messages").content == stream
+        with ledger.rerun("s"):
+            assert http.post("http://model.invalid/v1/messages").content == b"data: [redacted] \xc3"
 
 
 def test_a_refused_request_keeps_its_prompt_once(embedded, server):
