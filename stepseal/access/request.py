@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from stepseal.access.gate import Gate
 from stepseal.backend.database import filtered
+from stepseal.backend.resent import without_resent
 from stepseal.backend.scope import Scope
 from stepseal.backend.view import View
 from stepseal.core.errors import AccessDenied, ConsentRequired, InvalidInput
@@ -133,5 +134,5 @@ class Request:
             if (subject_id := fields.get("subject_id")) is not None:
                 uses.add((subject_id, fields.get("purpose") or self.purpose, fields.get("classification")))
         self.cover("ingest", uses, known=True)
-        clean = redacted([step for step, _ in steps], self.view.backend.redact)
+        clean = redacted(without_resent(self.view.backend, [step for step, _ in steps]), self.view.backend.redact)
         return self.view.publish(self.view.backend.attested(clean, self.identity.name, self.purpose))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stepseal.backend.branch import OpenBranch
 from stepseal.backend.parts import Backend
+from stepseal.backend.resent import without_resent
 from stepseal.backend.view import View
 from stepseal.core.errors import ConfigurationError, Unauthenticated
 from stepseal.core.identity import ROLES, Identity, check_name, check_text, choose
@@ -51,7 +52,8 @@ class Local:
         return self.backend.publisher
 
     def publish(self, steps: Sequence[Outgoing]) -> list[Receipt]:
-        return (self._view or self.view()).publish(redacted(steps, self.redact))
+        view = self._view or self.view()
+        return view.publish(redacted(without_resent(view.backend, steps), self.redact))
 
     def run(self, name: str, /, **arguments: Any) -> Any:
         return getattr(self, name)(**arguments) if name in _OWN else operation(name)(self.view(), **arguments)
