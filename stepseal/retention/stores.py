@@ -26,6 +26,7 @@ from stepseal.stream.removal import Pending
 
 Snapshots = Sequence[Snapshot]
 
+_PROJECTION_WRITERS = ("segments", "erasing", "manifest", "catalog")
 _LOGGED_AT = re.compile(rb'"logged_at\\?":(\d{1,18})}')
 _ERASED_IDS = "SELECT session_id, list(step_id) FROM steps WHERE erased AND session_id IN (SELECT unnest(?)) GROUP BY 1"
 
@@ -128,7 +129,7 @@ def _staging(backend: Backend, snapshots: Snapshots) -> Pending:
 
 
 STORES = (
-    Store("projection", ("projections.store.segments", "projections.store.erasing"), _projection),
+    Store("projection", tuple(f"projections.store.{each}" for each in _PROJECTION_WRITERS), _projection),
     Store("log", ("stream.embedded.log", "stream.state"), _log),
     Store("archive", ("stream.archive.objects",), clean_archive),
     Store("worker state", ("stream.sealer",), clean_worker_state),

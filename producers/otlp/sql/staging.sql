@@ -27,7 +27,7 @@ CREATE TABLE IF NOT EXISTS failures (writer TEXT PRIMARY KEY, reason TEXT NOT NU
 -- Writers that send messages as log records, which may come a little after their spans.
 CREATE TABLE IF NOT EXISTS loggers (writer TEXT PRIMARY KEY);
 
--- What the mapping remembers of traces and sessions: ids and digests, no content. The newest has the last id.
+-- What the mapping remembers of traces and sessions: ids, labels and digests. The newest has the last id.
 CREATE TABLE IF NOT EXISTS memory (
     id INTEGER PRIMARY KEY, writer TEXT, kind TEXT, name TEXT, state BLOB NOT NULL,
     UNIQUE (writer, kind, name)
