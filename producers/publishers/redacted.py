@@ -16,6 +16,7 @@ from stepseal.producers.publishers.outgoing import Outgoing
 _decode = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(text)).decode  # No number is respelled.
 _EVENT = re.compile(r"^data: ?(\{[^\r\n]*+)", re.MULTILINE)
 _PIECES = {"content", "text", "delta", "arguments", "partial_json", "thinking", "reasoning", "reasoning_content"}
+_PIECES |= {"input", "refusal", "transcript", "stringValue"}
 _PLACES = ("index", "output_index", "content_index", "summary_index")
 
 
@@ -29,8 +30,12 @@ def _redacted(step: Outgoing, redact: Redact) -> Outgoing:
     match fields:
         case {"step_type": "model_result", "output": {"text": str(stream)} as output}:
             if (clean := _redact_stream(stream, redact)) != stream:
-                marked = (fields.get("metadata") or {}) | {"redacted": True}
-                changed = {"output": output | {"text": clean}, "metadata": marked}
+                changed = {"output": output | {"text": clean}}
+        case {"step_type": "model_result", "output": {"json": list(events)} as output}:  # Gemini streams an array.
+            if _redact_events(events, redact):
+                changed = {"output": output}
+    if changed:
+        changed["metadata"] = (fields.get("metadata") or {}) | {"redacted": True}
     if not (changed := changed | redact_fields(fields | changed, lambda text: jsonable(redact(text)))):
         return step
     check_size(body := dumps(fields | changed))
@@ -39,12 +44,22 @@ def _redacted(step: Outgoing, redact: Redact) -> Outgoing:
 
 
 def _redact_stream(stream: str, redact: Redact) -> str:
-    """A streamed reply spells a secret over several events. What is left of such a text goes in its first event."""
     events: dict[int, Any] = {}
-    texts = defaultdict(list)
     for line in _EVENT.finditer(stream):
         with suppress(ValueError, RecursionError):
-            events[line.start()] = event = _decode(line[1])
+            events[line.start()] = _decode(line[1])
+
+    def written(line: re.Match[str]) -> str:
+        return f"data: {dumps(events[line.start()]).decode()}" if line.start() in events else line[0]
+
+    return _EVENT.sub(written, stream) if _redact_events(list(events.values()), redact) else stream
+
+
+def _redact_events(events: list[Any], redact: Redact) -> bool:
+    """A streamed reply spells a secret over several events. What is left of such a text goes in its first event."""
+    texts = defaultdict(list)
+    for event in (each for each in events if isinstance(each, dict)):
+        with suppress(RecursionError):
             for path, holder in _pieces(event, (str(event.get("type")),)):
                 texts[path].append(holder)
     changed = False
@@ -54,11 +69,7 @@ def _redact_stream(stream: str, redact: Redact) -> str:
             changed = True
             for holder in holders:
                 holder[key], clean = jsonable(clean), ""
-
-    def written(line: re.Match[str]) -> str:
-        return f"data: {dumps(events[line.start()]).decode()}" if line.start() in events else line[0]
-
-    return _EVENT.sub(written, stream) if changed else stream
+    return changed
 
 
 def _pieces(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:

@@ -133,3 +133,22 @@ def test_an_uploads_hash_does_not_confirm_a_secret(tmp_path):
     with Ledger.open(tmp_path, redact="secrets") as ledger, http, ledger.session("s", "a"):
         http.post("http://model.invalid/v1/files", content=b"\xff " + KEY.encode())
         assert ledger.replay_session("s").steps[0].input["body"]["sha256"] == sha256(b"\xff [redacted]").hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("event", "as_array"),
+    [
+        (lambda piece: {"choices": [{"delta": {"refusal": piece}}]}, False),
+        (lambda piece: {"choices": [{"delta": {"tool_calls": [{"index": 0, "custom": {"input": piece}}]}}]}, False),
+        (lambda piece: {"candidates": [{"content": {"parts": [{"text": piece}]}}]}, True),
+    ],
+)
+def test_no_kind_of_streamed_text_keeps_a_secret_in_pieces(tmp_path, event, as_array):
+    events = [event("ghp_Made0up"), *[event("Made0up")] * 5]
+    text = json.dumps(events) if as_array else "".join(f"data: {json.dumps(each)}\n\n" for each in events)
+    model = httpx.MockTransport(lambda _: httpx.Response(200, text=text))
+    with Ledger.open(tmp_path, redact="secrets") as ledger, httpx.Client(transport=RecordingTransport(model)) as http:
+        with ledger.session("s", "a"):
+            http.post("http://model.invalid/v1/chat/completions")
+        assert ledger.replay_session("s").steps[1].metadata["redacted"]
+    assert b"Made0up" not in stored(tmp_path)
