@@ -31,10 +31,6 @@ def is_message(value: Any) -> bool:
     )
 
 
-def message_steps(value: Any, role: str | None = None) -> list[Draft]:
-    return steps_of(read_message(value, role))
-
-
 def read_message(value: Any, role: str | None = None) -> Message:
     """Never fails, and loses no field. `role` is for a message that names none."""
     if not isinstance(value, dict):

@@ -136,7 +136,7 @@ def _notes(report: ImportReport, timezone: str | None, agent: str | None) -> Ite
         runs = _count(report.runs_read_differently, "run")
         yield f"Version 0.1.0 read {runs} in another way. Any that it imported is now a new session beside the old."
     if report.earlier_imports_unchecked:
-        yield "The ledger was not read, so a session that version 0.1.0 imported in another way may have been added to."
+        yield "The ledger was not read, so a step that was erased, or that 0.1.0 read in another way, may be back."
     if report.problem_count and report.steps:
         yield "Mend the file and import it again: only what was missing will be added."
 

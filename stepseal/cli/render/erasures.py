@@ -34,6 +34,7 @@ def print_erased(result: Erased, stderr: bool = False) -> bool:
     if result["dry_run"]:
         say("\nWhat would stay", "bold")
         say("  Session, step and subject ids, times and hashes; and copies elsewhere, such as backups and exports.")
+        say("  Text that is sent again as new, and the history of an agent that publishes straight to Kafka.")
         if result["unsalted"]:
             say(
                 f"  Entries with no salt, whose hash can confirm a guess at the whole: {result['unsalted']:,}", "yellow"

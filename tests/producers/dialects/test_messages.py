@@ -9,14 +9,14 @@ from openai.types.responses import ResponseOutputItem
 from pydantic import TypeAdapter
 
 from stepseal.producers.dialects.bodies import read_reply, read_request
-from stepseal.producers.dialects.messages import message_steps, read_message
+from stepseal.producers.dialects.messages import read_message
 from stepseal.producers.dialects.steps import pair_results, steps_of
 from stepseal.producers.dialects.usage import read_usage
 from tests.producers.dialects import shapes
 
 
 def told(*messages):
-    steps = [step for message in messages for step in message_steps(message)]
+    steps = [step for message in messages for step in steps_of(read_message(message))]
     pair_results(steps)
     return [
         (step["step_type"], step.get("name"), step.get("input", step["content"]), step.get("error")) for step in steps
