@@ -115,6 +115,7 @@ class _Copy:
                 self._progress(len(run.entries))
                 if self._uncommitted >= _SEGMENTS_A_COMMIT and self._stands_alone():
                     self._commit()
+            self._uncommitted += each.flush(SEGMENT_BYTES // 16)  # Or memory would grow by a segment a partition.
 
     def _erasure_count(self) -> int:
         return sum(len(each.follower.gaps.erasures.records) for each in self._partitions)
@@ -166,10 +167,10 @@ class _Partition:
         self._headers += self.follower.take(run)
         self._runs.append(run)
         self._size_bytes += len(run.note or "") + sum([len(each.header) + len(each.body) for each in run.entries])
-        return self._size_bytes >= SEGMENT_BYTES and self.flush()
+        return self.flush(SEGMENT_BYTES)
 
-    def flush(self) -> bool:
-        if not self._headers:
+    def flush(self, least_bytes: int = 0) -> bool:
+        if not self._headers or self._size_bytes < least_bytes:
             return False
         start, tip = self._start.size, self.follower.tip
         headers, bodies = split(self._start, self._runs, self._headers)

@@ -95,10 +95,10 @@ class Bucket:
             from obstore.store import S3Store
         self._exceptions = exceptions
         with self._errors():
+            # Giving client options here would discard those in the environment, such as AWS_ALLOW_HTTP.
             self._store = S3Store(
                 bucket,
                 prefix=prefix or None,
-                client_options={"timeout": timedelta(seconds=10 * timeout_s)},  # For a whole object.
                 retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=timeout_s)},
             )
 

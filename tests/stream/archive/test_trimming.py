@@ -189,14 +189,14 @@ def test_fingerprints_of_erased_steps_leave_every_state_file(site, ledger):
 
 
 def on_disk(broker, name):
-    """The broker's files of a ledger's topics that hold the secret, with each batch unpacked."""
+    """The broker's files that hold the secret. Those of the ledger `name` have each batch unpacked."""
     found = []
-    for path in broker.dir.rglob(f"{name}.*/*"):
+    for path in [each for each in broker.dir.rglob("*") if each.is_file() and not each.suffix.endswith("index")]:
         try:
             data = path.read_bytes()
         except FileNotFoundError:
             continue
-        batches = split(data) if ".log" in path.name else []
+        batches = split(data) if ".log" in path.name and path.parent.name.startswith(name) else []
         values = [record.value or b"" for batch in batches for record in batch.records(lambda _: None)]
         if any(SECRET.encode() in each for each in (data, *values)):
             found.append(path.parent.name)
@@ -232,7 +232,7 @@ def test_an_erased_text_leaves_the_topics_the_archive_and_then_the_brokers_files
         time.sleep(2.5)  # The hour passes.
         assert archive(site, folder, trim=True).trimmed == 2 and archive(site, folder, trim=True) == (0, 0)
         until(lambda: not on_disk(broker, cluster.name), "the broker to delete its files", 60)
-        assert holding(broker.dir, SECRET) == [] and ledger.verify(checkpoint=kept).ok
+        assert on_disk(broker, cluster.name) == [] and ledger.verify(checkpoint=kept).ok
         assert len(ledger.sessions()) == 2
         with Ledger.open(folder) as alone:
             assert alone.verify(checkpoint=kept).ok
