@@ -8,6 +8,7 @@ import pytest
 from stepseal import ConsentRequired, Ledger
 from stepseal.stream.backup import back_up
 from tests.brokers import delete_topic
+from tests.frozen.test_format_1 import unpacked
 from tests.retention.contents import holding
 from tests.retention.test_erasure import SECRET, contents, everywhere, three
 from tests.sites import Site, step
@@ -154,3 +155,15 @@ def test_a_backup_stops_before_a_body_that_no_erasure_covers(embedded, cli, file
     result = cli("backup", file, at=embedded._service.backend.folder)
     assert (result.code, "Saved 2 entries" in result.out, "no erasure covers it" in result.err) == (1, True, True)
     assert "Restored 2 entries" in cli("restore", file, at=file.with_name("new")).out
+
+
+def test_a_backup_from_before_the_upgrade_is_upgraded_to_be_erased_again(cli, file, tmp_path):
+    expected = unpacked("embedded", tmp_path / "old")
+    with Site(tmp_path / "old/ledger", tmp_path / "old/ledger") as site:
+        ledger = site.open(create=False)
+        cli("backup", file, at=site)
+        assert ledger.upgrade()
+        ledger.erase(session_id="subject", reason="she asked")
+        _, new = restored(site, cli, file, "--erasures", save_erasures(cli, site, tmp_path / "erasures.json"))
+        assert set(contents(new.open(), "subject")) == {"erased"} and not new.open().upgrade()
+        assert new.open().verify(key=expected["key"], checkpoint=expected["checkpoint"]).ok
