@@ -206,7 +206,7 @@ class Ledger:
     ) -> Exported:
         """Stream steps to a path or a binary file as "jsonl", "csv" or "parquet".
 
-        Returns how many. Where consent left some out, that number's `withheld` counts them, and a warning is logged.
+        Returns how many. Its `withheld` counts the steps that consent hid; if there are any, a warning is logged.
         """
         return self._run(Ledger.export, target=target, format=format, progress=progress, filters=filters)
 

@@ -86,7 +86,7 @@ def proven(request: Request, arguments: Arguments, run: Run) -> Any:
 
 
 def of_a_subject(request: Request, arguments: Arguments, run: Run) -> Any:
-    grants = request.cover("query", [(jsonable(arguments["subject_id"]), request.purpose, None)], known=True)
+    grants = request.cover("query", [(jsonable(str(arguments["subject_id"])), request.purpose, None)], known=True)
     result = run(replace(request.reader(), scope=request.scope("query")))
     request.record(grants)
     return result

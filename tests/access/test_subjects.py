@@ -45,10 +45,30 @@ def test_an_export_says_how_many_steps_consent_left_out(embedded, caplog):
     embedded.grant(subject_id="ann", grantee="auditor", **EVERYTHING)
     embedded.log_steps(step(subject_id="ann", classification=each) for each in ("public", "restricted", "restricted"))
     count, _ = exported(embedded.as_actor("auditor", purpose="care"), subject="ann")
-    assert (count, count.withheld) == (1, 2) and "leaves out 2 matching steps" in caplog.text
+    assert (count, count.withheld) == (1, 2) and "without 2 steps" in caplog.text
     assert exported(embedded)[0].withheld == 0
     with running(embedded) as server:
         assert server.call("auditor", "GET", "/v1/export", "care").headers["Stepseal-Withheld-Steps"] == "2"
+
+
+def test_the_count_of_withheld_steps_confirms_no_guess_about_them(embedded):
+    embedded.grant(subject_id="ann", grantee="auditor", **EVERYTHING)
+    hidden = step("s", "denied", "session_end", "fraud", stage="final", subject_id="ann", classification="restricted")
+    embedded.log_steps([step("s", subject_id="ann"), hidden, step("other", subject_id="bob")])
+    auditor = embedded.as_actor("auditor", purpose="care")
+    guesses = {"outcome": ("denied", "approved"), "agent": ("fraud", "sales"), "stage": ("final", "first")}
+    for name, values in (guesses | {"step_type": ("session_end", "error"), "until": ("0s", "1d")}).items():
+        assert [exported(auditor, subject="ann", **{name: each})[0].withheld for each in values] == [1, 1], name
+    assert exported(auditor, outcome="denied")[0].withheld == 2
+
+
+def test_a_number_names_the_subject_that_it_spells(embedded):
+    embedded.log_steps(step(subject_id=each, facts={"of": each}) for each in ("ann", "5", "05"))
+    embedded.grant(subject_id="5", grantee="auditor", **EVERYTHING)
+    auditor = embedded.as_actor("auditor", purpose="care")
+    assert embedded.current_state(5)["facts"] == auditor.current_state(5)["facts"] == {"of": "5"}
+    with pytest.raises(ConsentRequired):
+        auditor.current_state(6)
 
 
 def test_a_grant_can_cover_all_subjects_and_a_star_still_covers_nobody(embedded, caplog):

@@ -202,6 +202,6 @@ class Analysis(TypedDict):
 
 
 class Exported(int):
-    """How many steps an export holds. `withheld` counts those that matched, but that the actor has no grant for."""
+    """How many steps an export holds. `withheld` counts those that the actor has no grant for, and that may match."""
 
     withheld = 0

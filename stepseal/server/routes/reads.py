@@ -107,7 +107,7 @@ def checkpoints(actor: Caller) -> Response:
 
 @router.get("/export", response_class=Response, responses={200: {"content": {each: {} for each in _EXPORTS.values()}}})
 def export(request: Request, actor: Caller, asked: Annotated[schemas.Export, Query()]) -> Response:
-    """The steps that the caller may `replay`. The header Stepseal-Withheld-Steps counts the others that match."""
+    """The steps that the caller may `replay`. The header Stepseal-Withheld-Steps counts others that may match."""
     # It takes as long as the ledger is large.
     current_limits.set(request.app.state.sql_limits._replace(seconds=math.inf))
     file, name = tempfile.TemporaryFile(), f"steps.{asked.format}"  # noqa: SIM115

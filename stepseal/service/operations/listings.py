@@ -54,11 +54,9 @@ def export(view: View, target: Target, format: str | None, progress: Progress, f
     with filtered(view, filters, "steps") as (db, chosen):
         count = Exported(exports.export(db, target, format, chosen, progress))
         if view.scope:
-            view.scope.widen(db)
-            where, values = chosen.where(db)
-            count.withheld = db.execute(f"SELECT count(*) FROM steps WHERE {where}", values).fetchall()[0][0] - count
+            count.withheld = view.scope.count_hidden(db, chosen)
             if count.withheld:
-                logger.warning("the export leaves out %d matching steps that no grant covers", count.withheld)
+                logger.warning("the export was made without %d steps that no grant covers", count.withheld)
         elif "subject" in chosen.names and (
             refused := db.execute(_REFUSED, [chosen.names["subject"]]).fetchall()[0][0]
         ):

@@ -22,7 +22,7 @@ _ACCESSES = (
 
 def current_state(view: View, subject_id: str) -> State:
     # A fact whose latest value is classified too high is left out: an older value would mislead.
-    latest = query(replace(view, scope=None), _FACTS, [jsonable(subject_id)])
+    latest = query(replace(view, scope=None), _FACTS, [jsonable(str(subject_id))])
     facts = [fact for fact in latest if not view.scope or view.scope.covers(Labels.of(fact))]
     return {
         "subject_id": subject_id,
