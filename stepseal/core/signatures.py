@@ -28,7 +28,10 @@ def documented(cls: C) -> C:
 
 
 def _keywords(fields: Any) -> Iterator[inspect.Parameter]:
-    for name, kind in fields.__annotations__.items():
+    """The required ones first."""
+    for name, kind in sorted(
+        fields.__annotations__.items(), key=lambda field: field[0] not in fields.__required_keys__
+    ):
         default = inspect.Parameter.empty if name in fields.__required_keys__ else None
         kind = get_args(kind)[0] if get_origin(kind) in (Required, NotRequired) else kind
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)

@@ -96,6 +96,7 @@ def test_typed_keywords_are_the_ones_that_are_read():
 def test_help_names_every_parameter_and_result_field():
     shown = pydoc.render_doc(Ledger, renderer=pydoc.plaintext)
     assert "**" not in shown
+    assert " log_step(self, *, session_id: str, agent_id: str, step_type: str, content: Any, " in shown
     assert all(name in shown for name in ("idempotency_key", "oidc_issuer", "until", "head_hash", "commonest_error"))
 
 
