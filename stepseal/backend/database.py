@@ -31,7 +31,7 @@ _USES_MEANING = re.compile(r"\bsemantic_(match|rank)\s*\(", re.IGNORECASE)
 
 
 def query(view: View, sql: str, parameters: Parameters = None) -> list[dict[str, Any]]:
-    with closing(connect(view, sql)) as db:
+    with _within_limits(view, sql) as db:
         return fetch(select(db, sql, parameters))
 
 
@@ -40,8 +40,14 @@ def filtered(view: View, filters: Mapping[str, Any], views: str) -> Iterator[tup
     """A connection on which the named views will be read."""
     chosen = Filters.read(filters)
     views = f"{views} sessions" if "outcome" in chosen.names else views
-    with closing(connect(view, views, duckdb_limits())) as db, limited(db), sql_errors():
+    with _within_limits(view, views) as db:
         yield db, chosen
+
+
+@contextmanager
+def _within_limits(view: View, sql: str) -> Iterator[DuckDBPyConnection]:
+    with closing(connect(view, sql, duckdb_limits())) as db, limited(db), sql_errors():
+        yield db
 
 
 def connect(view: View, sql: str, limits: Mapping[str, Any] | None = None) -> DuckDBPyConnection:

@@ -1,6 +1,6 @@
 """Comes before every API route: who is calling, how often, and with how much."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Annotated, Any
 from urllib.parse import unquote
 
@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.datastructures import State
 from starlette.requests import ClientDisconnect
 
 from stepseal.access.guard import Guard
@@ -30,18 +31,17 @@ class _AnyText(PathConvertor):
 register_url_convertor("text", _AnyText())
 
 
-def admit(request: Request) -> Guard:
+def admit(state: State, headers: Mapping[str, str]) -> Guard:
     """Raises unless the request has a valid token, and its caller is within the rate limit."""
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    scheme, _, token = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not token:
         raise Unauthenticated("send the header `Authorization: Bearer TOKEN`; `stepseal keys create` makes a token")
-    purpose = unquote(request.headers.get("stepseal-purpose", "").encode("latin-1")) or None
-    return signed_in(request, token, purpose)
+    return signed_in(state, token, unquote(headers.get("stepseal-purpose", "").encode("latin-1")) or None)
 
 
-def signed_in(request: Request, token: str, purpose: str | None) -> Guard:
-    guard: Guard = request.app.state.service.authenticate(token, purpose)
-    request.app.state.rate_limit.take(guard.identity.name)
+def signed_in(state: State, token: str, purpose: str | None) -> Guard:
+    guard: Guard = state.service.authenticate(token, purpose)
+    state.rate_limit.take(guard.identity.name)
     return guard
 
 
@@ -78,7 +78,7 @@ class GuardedRoute(APIRoute):
             return await lane.run(request, lambda: guarded(request))
 
         async def guarded(request: Request) -> Response:
-            request.state.guard = await run_in_threadpool(admit, request)
+            request.state.guard = await run_in_threadpool(admit, request.app.state, request.headers)
             if writes:
                 request.state.turn.extend(_OUTCOME_S if request.query_params.get("wait", "false") != "false" else 0)
             else:

@@ -1,16 +1,17 @@
 """OTLP over gRPC, under the same rules as `POST /v1/traces` and `/v1/logs`."""
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from urllib.parse import unquote
 
 from starlette.datastructures import State
 
-from stepseal.core.errors import ConfigurationError, LogUnavailable, StepsealError, Unauthenticated
+from stepseal.core.errors import ConfigurationError, LogUnavailable, StepsealError
 from stepseal.producers.otlp import wire
+from stepseal.server.admission import admit
 from stepseal.server.routes.traces import status_of
 
 try:
@@ -20,6 +21,7 @@ except ModuleNotFoundError:
 
 _THREADS = 8
 _GRACE_S = 5
+_MESSAGE_S = 60
 # Exporters retry UNAVAILABLE, and give up on the others.
 _CODES = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 429: "UNAVAILABLE", 503: "UNAVAILABLE"}
 _OPTIONS = [
@@ -63,15 +65,19 @@ def _export(state: State, signal: wire.Signal, messages: Iterator[bytes], contex
     try:
         if not hasattr(state, "intake"):
             raise LogUnavailable("the server is starting")
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not token:
-            raise Unauthenticated("send the header `authorization: Bearer TOKEN`; `stepseal keys create` makes a token")
-        guard = state.service.authenticate(token, unquote(headers.get("stepseal-purpose", "")) or None)
-        state.rate_limit.take(guard.identity.name)
-        guard.admit("ingest")
-        spans, rejected = wire.decode_request(next(messages, b""), wire.PROTOBUF, None, signal)
+        (guard := admit(state, headers)).admit("ingest")
+        spans, rejected = wire.decode_request(_message(messages, context), wire.PROTOBUF, None, signal)
         return wire.success(rejected + state.intake.add(guard, spans), wire.PROTOBUF, signal).body
     except StepsealError as error:
         context.abort(
             grpc.StatusCode[_CODES.get(status_of(error), "INVALID_ARGUMENT")], f"{error.code}: {error}"[:1000]
         )
+
+
+def _message(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+    """A call need have no deadline, and a few that never send would hold every thread."""
+    (timer := threading.Timer(_MESSAGE_S, context.cancel)).start()
+    try:
+        return next(messages, b"")
+    finally:
+        timer.cancel()

@@ -1,5 +1,6 @@
 """The real OpenTelemetry exporters, over both protocols, with messages sent as log records."""
 
+import threading
 from contextlib import contextmanager
 
 import grpc
@@ -15,6 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from stepseal import ConfigurationError
+from stepseal.server import grpc_server
 from stepseal.server.grpc_server import serving_grpc
 from tests.server.running import running
 from tests.waiting import until
@@ -73,6 +75,19 @@ def test_grpc_refuses_as_http_does(embedded, monkeypatch):
         assert code("writer") == "UNAVAILABLE"
         with pytest.raises(ConfigurationError, match="--grpc-port"), serving_grpc(None, "127.0.0.1", server.port):
             pass
+
+
+def test_grpc_calls_that_never_send_are_ended_and_others_go_on(embedded, monkeypatch):
+    monkeypatch.setattr(grpc_server, "_MESSAGE_S", 0.5)
+    with both(embedded) as server, grpc.insecure_channel(f"127.0.0.1:{server.port}") as channel:
+        metadata, never = [("authorization", f"Bearer {server.token('writer')}")], threading.Event()
+        try:
+            silent = [channel.stream_unary(TRACES).future(iter(never.wait, True), metadata=metadata) for _ in range(8)]
+            assert {each.exception(30).code().name for each in silent} == {"CANCELLED"}
+        finally:
+            never.set()
+        monkeypatch.undo()
+        assert channel.unary_unary(TRACES)(b"", metadata=metadata, timeout=30) == b""
 
 
 def test_a_message_that_belongs_to_no_span_is_reported_as_rejected(embedded):

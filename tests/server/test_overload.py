@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from stepseal import Ledger
+from stepseal.backend import database
 from stepseal.server import app, load
 from stepseal.server.connections import Connection
 from stepseal.server.sandbox import SqlLimits
@@ -173,3 +174,14 @@ def test_the_servers_own_reads_stop_at_the_limit_of_memory(embedded):
             answer = server.call("admin", "GET", f"/v1/{path}").json()
             assert answer == {"code": "query_limit", "message": "the query needed more than 1 MiB of memory; narrow it"}
     assert embedded.sessions()
+
+
+@pytest.mark.parametrize("path", ["approvals", "access-log", "state/ann"])
+def test_the_reads_that_take_no_filters_have_limits_too(embedded, monkeypatch, path):
+    def endless(db, *_):
+        return db.execute("SELECT 1 FROM range(1000000000000000) WHERE hash(range) = 1")
+
+    embedded.grant(subject_id="ann", grantee="admin", operations="query", purpose="care")
+    monkeypatch.setattr(database, "select", endless)
+    with running(embedded, sql_limits=SqlLimits(seconds=0.1)) as server:
+        assert server.call("admin", "GET", f"/v1/{path}", "care").json()["code"] == "query_limit"

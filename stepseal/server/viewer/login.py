@@ -115,7 +115,7 @@ class SignedInRoute(OpenRoute):
         if not (login := state.logins.find(request.state.cookie)):
             raise Unauthenticated("sign in")
         request.state.login = login
-        request.state.guard = await run_in_threadpool(signed_in, request, login.token, login.purpose)
+        request.state.guard = await run_in_threadpool(signed_in, state, login.token, login.purpose)
         limit_queries(request)
 
 
@@ -156,7 +156,7 @@ def login_page(request: Request, ended: bool = False) -> Response:
 def sign_in(request: Request, form: Form, back: Annotated[str, Query(alias="next")] = "/") -> Response:
     token, logins = form.get("token", "").strip(), request.app.state.logins
     try:
-        guard = signed_in(request, token, _purpose(form))
+        guard = signed_in(request.app.state, token, _purpose(form))
         guard.admit("sign_in")
     except StepsealError as error:
         return render(request, "login.html", error=error, ended=False, purpose=form.get("purpose"))
