@@ -214,6 +214,8 @@ class Routes:
 def _filters(given: Mapping[str, Any]) -> dict[str, Any]:
     """A date or a time without a zone means what it does here; a length of time counts from the server's clock."""
     filters = dict(given)
+    if any(isinstance(value, list | tuple | set | frozenset) and not value for value in given.values()):
+        filters["session"] = ""  # A URL can't spell an empty list. This matches nothing either.
     for name in ("since", "until"):
         if isinstance(value := filters.get(name), timedelta):
             filters[name] = f"{value.total_seconds():f}s"

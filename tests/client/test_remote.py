@@ -88,6 +88,12 @@ def test_listings_are_the_same_as_the_ledgers_own(server, admin):
     assert admin.query("select count(*) n from steps where agent_id = ?", ["lister"]) == [{"n": 4}]
 
 
+def test_an_empty_list_matches_nothing_as_it_does_locally(admin):
+    admin.log_step(**step("listed", "needle"))
+    assert admin.sessions(agent=[]) == admin.search("needle", subject=()) == admin.flags(session=set()) == []
+    assert admin.analyze(outcome=[])["steps"] == 0
+
+
 def test_an_admin_manages_keys_and_consent_remotely(server, admin):
     token = admin.create_api_key("clinic", ["writer", "auditor"])
     with Ledger.open(server.url, token=token, purpose="soins médicaux") as clinic:
