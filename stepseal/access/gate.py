@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from stepseal.backend.parts import Backend
-from stepseal.core.errors import AccessDenied, ConfigurationError, Unauthenticated
+from stepseal.core.errors import AccessDenied, Unauthenticated
 from stepseal.core.identity import ACCESS, API_KEY_PREFIX, Identity, access_session, token_hash
 from stepseal.core.ids import MAX_ID_CHARS
 from stepseal.core.policy import Grant
 from stepseal.core.redaction import redact_value
 from stepseal.core.values import jsonable
+from stepseal.installation import needing_extra
 from stepseal.producers.publishers.outgoing import prepare
 
 if TYPE_CHECKING:
@@ -53,10 +54,8 @@ class Gate:
         settings = self._backend.settings
         if not settings.oidc_issuer:
             return None
-        try:
+        with needing_extra("server", "OIDC"):
             from stepseal.access.oidc import Issuer
-        except ImportError:
-            raise ConfigurationError("OIDC needs the server extra: pip install 'stepseal[server]'") from None
         return Issuer(settings.oidc_issuer, settings.oidc_audience, settings.oidc_name_claim, settings.oidc_roles_claim)
 
     def record(

@@ -10,14 +10,13 @@ from pathlib import Path
 from starlette.datastructures import State
 
 from stepseal.core.errors import ConfigurationError, LogUnavailable, StepsealError
+from stepseal.installation import needing_extra
 from stepseal.producers.otlp import wire
 from stepseal.server.admission import admit
 from stepseal.server.routes.traces import status_of
 
-try:
+with needing_extra("grpc", "--grpc-port"):
     import grpc
-except ModuleNotFoundError:
-    raise ConfigurationError("--grpc-port needs an extra: pip install 'stepseal[grpc]'") from None
 
 _THREADS = 8
 _GRACE_S = 5

@@ -4,7 +4,6 @@ import gc
 import signal
 import socket
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +12,7 @@ import typer
 
 from stepseal import ConfigurationError, Ledger
 from stepseal.cli import shell
+from stepseal.installation import needing_extra
 
 
 def register(app: typer.Typer) -> None:
@@ -36,14 +36,12 @@ def serve(
     ledger: shell.LedgerOption = None,
 ) -> None:
     """Serve the HTTP API and the viewer."""
-    try:
+    with needing_extra("server", "the server"):
         import uvicorn
 
         from stepseal.server.app import create_app
         from stepseal.server.connections import Connection
         from stepseal.server.sandbox import SqlLimits
-    except ModuleNotFoundError as error:
-        raise ConfigurationError(f"{error.name} is missing: pip install 'stepseal[server]'") from None
     if tls_key and not tls_cert:
         raise ConfigurationError("--tls-key needs --tls-cert")
 
@@ -93,9 +91,8 @@ def mcp(
 
     The client has the roles and grants of STEPSEAL_TOKEN. With no token, it may write and read as the actor "mcp".
     """
-    if not find_spec("mcp"):
-        raise ConfigurationError("the MCP server needs an extra: pip install 'stepseal[mcp]'")
-    from stepseal.server.mcp_tools import create_server
+    with needing_extra("mcp", "the MCP server"):
+        from stepseal.server.mcp_tools import create_server
 
     with shell.open_service(ledger, create=True) as service:
         create_server(service, agent).run()
