@@ -109,7 +109,8 @@ def test_an_admin_manages_keys_and_consent_remotely(server, admin):
         with pytest.raises(ConsentRequired):
             clinic.replay(receipt.audit_id)
         assert admin.revoke_grant(grant["grant_id"])["status"] == "revoked"
-        assert [row["event"] for row in admin.access_log(subject_id="p/1")] == ["refused", "read", "refused"]
+        logged = [row for row in admin.access_log(subject_id="p/1") if row["action"] != "sql"]  # Other tests' queries.
+        assert [row["event"] for row in logged] == ["refused", "read", "refused"]
         admin.revoke_api_key("clinic")
     assert [key["name"] for key in admin.api_keys() if key["revoked_at"]] == ["clinic"]
     assert server.ledger._service.backend.admin_records()[-1].data["by"] == "admin"
