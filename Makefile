@@ -14,9 +14,9 @@ demo-kafka: $(VENV)/.base
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 3 --dist loadfile -m "not outside" $(ARGS)
 
-# Slow tests against other programs. .ci/run installs what they need.
+# Tests against other programs. .ci/run installs what they need.
 test-outside: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m outside --timeout 900 $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile -m outside --timeout 900 $(ARGS)
 
 test-oldest: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
@@ -24,7 +24,7 @@ test-oldest: $(VENV)/.dev
 		--extra server --extra grpc --extra otel --extra mcp --extra semantic pyproject.toml > $(VENV)/oldest.txt
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/oldest
 	$(BIN)/uv pip install --quiet --python $(VENV)/oldest -c $(VENV)/oldest.txt -e ".[dev]"
-	$(VENV)/oldest/bin/python -m pytest -n 3 --dist loadfile -m "not kafka and not outside" \
+	$(VENV)/oldest/bin/python -m pytest -n 3 --dist loadfile -m "not outside" \
 		--ignore tests/server/test_openapi.py $(ARGS) # Its schemathesis needs newer ones.
 
 lint: $(VENV)/.dev

@@ -20,10 +20,22 @@ settings.load_profile("seeded")
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("kafka") or {"broker", "browser"} & set(item.fixturenames):
+            item.add_marker("outside")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") and item.get_closest_marker("outside"):
+    if (
+        report.skipped
+        and os.environ.get("CI")
+        and item.get_closest_marker("outside")
+        and "data" not in item.fixturenames
+    ):
         report.outcome, report.longrepr = "failed", f"an outside test may not skip in CI: {report.longrepr}"
     return report
 

@@ -53,7 +53,7 @@ jobs:
       - run: python -m pip wheel --no-deps --wheel-dir dist ./client
       - run: python -m pip install -c constraints.txt -e ".[dev]"
       - if: runner.os != 'Windows'
-        run: python -m pytest -n auto --dist loadfile -m "not kafka and not outside" --ignore tests/server/viewer/test_browser.py
+        run: python -m pytest -n auto --dist loadfile -m "not outside"
       # Many of the other tests fork, send signals or start a POSIX shell.
       - if: runner.os == 'Windows'
-        run: python -m pytest -m "not kafka and not outside" tests/test_portability.py tests/core tests/audit
+        run: python -m pytest -m "not outside" tests/test_portability.py tests/core tests/audit

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from stepseal.core.errors import ConfigurationError, ConsentRequired, InvalidInput, StepsealError
 from stepseal.core.redaction import redact_fields
 from stepseal.core.values import jsonable_fields
+from stepseal.installation import needing_extra
 from stepseal.producers.dialects.steps import Draft
 from stepseal.producers.otlp import echoes
 from stepseal.producers.otlp.releaser import Releaser
@@ -18,10 +19,8 @@ from stepseal.producers.otlp.spans import Span, read_spans
 from stepseal.producers.otlp.staging import MEMORY, Staging
 from stepseal.producers.recorder.session import Session, current_writer
 
-try:
+with needing_extra("otel", "SpanExporter"):
     from opentelemetry.sdk.trace import ReadableSpan, export
-except ModuleNotFoundError:
-    raise ConfigurationError("SpanExporter needs an extra: pip install 'stepseal[otel]'") from None
 
 logger = logging.getLogger(__name__)
 

@@ -64,7 +64,7 @@ def limited(db: DuckDBPyConnection) -> Iterator[None]:
     (watcher := threading.Thread(target=watch, name="query-limit", daemon=True)).start()
     try:
         yield
-    except Exception as error:  # DuckDB's errors also come through Arrow, and through `sql_errors`.
+    except Exception as error:  # DuckDB's errors also come through Arrow.
         if late.is_set():
             raise limits.out_of_time() from None
         if str(error).startswith("Out of Memory"):

@@ -11,6 +11,7 @@ import duckdb
 
 from stepseal.core.arguments import Parameters
 from stepseal.core.errors import InvalidInput, ProjectionAltered
+from stepseal.projections.sql.allowance import current_limits
 
 _EXPLAIN = re.compile(r"\s*explain\s+(?:analy[sz]e\s+)?", re.IGNORECASE)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -62,6 +63,8 @@ def sql_errors() -> Iterator[None]:
     except OverflowError:
         raise InvalidInput("a value in the result is too large for Python; cast it to text") from None
     except duckdb.Error as error:
+        if isinstance(error, duckdb.OutOfMemoryException) and (limits := current_limits.get()):
+            raise limits.out_of_memory() from None
         if re.search(r"/p\d+/\d+-\d+-[0-9a-f]{8}\.parquet", str(error).partition("\n")[0]):
             raise ProjectionAltered(str(error).partition("\n")[0]) from None
         views = "\nSHOW TABLES lists the views." if "Table with name" in str(error) else ""

@@ -37,7 +37,8 @@ def frozen(server):
     ends = log.ends
 
     def stuck():
-        calls.append(thaw)
+        if "AnyIO" in threading.current_thread().name:  # A request's, and not the thread that finishes erasures.
+            calls.append(thaw)
         thaw.wait()
         return ends()
 
