@@ -30,12 +30,8 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if (
-        report.skipped
-        and os.environ.get("CI")
-        and item.get_closest_marker("outside")
-        and "data" not in item.fixturenames
-    ):
+    optional = {"data", "release"} & set(item.fixturenames)  # A checkout may lack the real data, or its history.
+    if report.skipped and os.environ.get("CI") and item.get_closest_marker("outside") and not optional:
         report.outcome, report.longrepr = "failed", f"an outside test may not skip in CI: {report.longrepr}"
     return report
 

@@ -18,6 +18,9 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # A test runs the last release from the history.
+      - uses: mamba-org/setup-micromamba@v2
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
