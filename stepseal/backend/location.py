@@ -68,16 +68,21 @@ def is_archive(location: str) -> bool:
     return location.lower().startswith("s3://") or os.path.exists(Path(location).expanduser() / "index.zst")  # noqa: PTH110
 
 
-def _of_archive(location: str, settings: Settings, keys: KeyFolder) -> Parts:
+def archive_cache(ledger: str) -> Path:
+    """Where readers of a ledger's archive keep their projection."""
     from platformdirs import user_cache_path
 
+    return user_cache_path("stepseal") / ledger / "of-archive"
+
+
+def _of_archive(location: str, settings: Settings, keys: KeyFolder) -> Parts:
     from stepseal.backend.opened_archive import OpenedArchive
     from stepseal.stream.archive.log import Archive
 
     archive = Archive(location, settings.timeout_s)
     # It lags its ledger, so that ledger's projection would make it look cut.
     settings.projection = settings.state = None
-    opened, folder = OpenedArchive(archive), user_cache_path("stepseal") / archive.keyring().ledger / "of-archive"
+    opened, folder = OpenedArchive(archive), archive_cache(archive.keyring().ledger)
     return Parts(archive, opened, opened, opened, keys, folder, None)
 
 

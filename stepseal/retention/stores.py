@@ -4,12 +4,14 @@ A test fails if the source writes a file that no store here accounts for.
 """
 
 import re
+import shutil
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from stepseal.backend.branch import STEPS, branch_folder
+from stepseal.backend.location import archive_cache, is_read_only
 from stepseal.backend.parts import Backend
 from stepseal.core.errors import NotFound
 from stepseal.producers.otlp.backlog import earlier_files, staging_file
@@ -55,10 +57,19 @@ def _vectors(backend: Backend, snapshots: Snapshots) -> None:
 
 
 def _other_projections(backend: Backend, snapshots: Snapshots) -> None:
-    for folder in backend.other_projections():
+    """Those that `rebuild` wrote, the usual one while a setting names another, and that of the archive's readers."""
+    of_archive = archive_cache(backend.log.keyring().ledger) / "projection"
+    for folder in (*backend.other_projections(), backend.local_folder("projection"), of_archive):
+        if folder == backend.projection.folder or not (folder / "p0").is_dir():
+            continue
         projection = Projection(backend.log, folder, backend.settings.grace_s)
         if erasure_count(projection.snapshots()) < erasure_count(snapshots):
+            if folder == of_archive:  # It must not get ahead of the archive, and the next read makes it again.
+                shutil.rmtree(folder.parent)
+                continue
             projection.catch_up()
+        elif is_read_only(folder):
+            continue
         projection.purge()
         forget_vectors(folder, theirs := projection.snapshots())
         for snapshot in theirs:

@@ -39,17 +39,21 @@ class Traces:
     def __init__(self, db: DuckDBPyConnection, ids: Collection[str]) -> None:
         self._db, self._ids = db, {each.lower() for each in ids}
         self._texts: dict[str, None] = {}
+        self._metadata_words: dict[str, None] = {}
         self.unsalted = read = 0
         db.execute(_BODIES)
         for batch in iter(lambda: db.fetchmany(64), []):
             for (body,) in batch:
                 self.unsalted += b'"salt"' not in body
                 if (read := read + len(body)) - len(body) < _MAX_READ_CHARS:
-                    self._texts |= dict.fromkeys(_texts_of(body))
+                    content, metadata = _parts_of(body)
+                    self._texts |= dict.fromkeys(_leaves(content))
+                    self._metadata_words |= dict.fromkeys(_WORD.findall(" ".join(_leaves(metadata))))
 
     def repeats(self) -> tuple[int, list[Repeat]]:
         """The steps that stay, and share a sentence, a number or an address with one that goes."""
         words = [word for text in self._texts for word in _WORD.findall(text) if _DISTINCTIVE.search(word)]
+        words += [word for word in self._metadata_words if "@" in word]  # Most of the rest, every step repeats.
         phrases = [phrase.strip() for text in self._texts for phrase in _PHRASE.findall(text)]
         wanted = [each for each in dict.fromkeys(words + phrases) if len(each) > 5 and each.lower() not in self._ids]
         if not wanted:
@@ -67,7 +71,8 @@ class Traces:
 
     def queries(self) -> list[tuple[int, int]]:
         """Recorded SQL that quotes a word which only the chosen entries hold."""
-        erased = {word for text in self._texts for word in _WORD.findall(text.lower())} - self._ids
+        texts = (*self._texts, *self._metadata_words)
+        erased = {word for text in texts for word in _WORD.findall(text.lower())} - self._ids
         quoting = {
             (partition, index): words
             for partition, index, sql in self._db.execute(_QUERIES).fetchall()
@@ -84,12 +89,15 @@ class Traces:
         return [place for place, words in quoting.items() if words - common]
 
 
-def _texts_of(body: bytes) -> Iterator[str]:
+def _parts_of(body: bytes) -> tuple[Any, Any]:
+    """Its content, and its metadata."""
     try:
         fields = jiter.from_json(body)
     except ValueError:
         fields = body.decode(errors="replace")
-    return _leaves([fields.get(name) for name in _CONTENT] if isinstance(fields, dict) else fields)
+    if not isinstance(fields, dict):
+        return fields, None
+    return [fields.get(name) for name in _CONTENT], fields.get("metadata")
 
 
 def _leaves(value: Any) -> Iterator[str]:

@@ -9,6 +9,8 @@ import pytest
 from stepseal import InvalidInput, NotFound
 from stepseal.backend import controls
 from stepseal.core.errors import Held
+from stepseal.producers.publishers.outgoing import Outgoing
+from stepseal.retention import orders
 from tests.retention.test_erasure import contents
 from tests.sites import step
 
@@ -84,3 +86,58 @@ def test_bad_input_is_refused(embedded):
         embedded.hold(reason="why")
     with pytest.raises(NotFound):
         embedded.release_hold("hold-1")
+
+
+def reject(ledger, body):
+    (receipt,) = ledger._service.backend.publisher.publish([Outgoing("lone", "x", body)])
+    assert receipt.wait() == "rejected"
+
+
+@pytest.mark.parametrize(("written", "subject"), [(b'"ann"', "ann"), (b"42", "42"), (rb'"jos\u00e9"', "josé")])
+def test_a_rejected_record_is_held_and_erased_by_the_ids_in_its_body(embedded, written, subject):
+    reject(embedded, b'{"session_id": "lone", "agent_id": "bot", "subject_id": %s}' % written)
+    embedded.set_retention(timedelta(microseconds=1))
+    for named in ({"subject_id": subject}, {"agent_id": "bot"}):
+        hold = embedded.hold(**named, reason="a lawsuit")
+        assert embedded.apply_retention()["held"] == 1
+        with pytest.raises(Held):
+            embedded.erase(subject_id=subject, reason="asked")
+        embedded.release_hold(hold["hold_id"])
+    assert embedded.erase(subject_id=subject[:-1], reason="asked")["rejected"] == 0
+    assert embedded.erase(subject_id=subject, reason="asked")["rejected"] == 1
+
+
+def test_a_hold_on_a_subject_keeps_the_record_of_who_read_its_data(embedded):
+    for name in ("ann", "bob"):
+        embedded.log_step(**step(name, subject_id=name))
+        embedded.grant(subject_id=name, grantee="reader", operations=["replay"], purpose="review")
+        embedded.as_actor("reader", purpose="review").replay_session(name)
+    embedded.hold(subject_id="ann", reason="a lawsuit")
+    embedded.set_retention(timedelta(microseconds=1))
+    assert embedded.apply_retention()["access_records"] == 1
+    assert [each["actor"] for each in embedded.access_log(subject_id="ann")] == ["reader"]
+
+
+def test_a_hold_that_stops_an_erasure_halfway_says_so(embedded, monkeypatch):
+    embedded.log_steps([step("s"), step("other"), step("s")])
+    monkeypatch.setattr(orders, "_PIECE_BYTES", embedded._service.backend.log.keyring().max_step_bytes)
+    seal = orders.seal
+
+    def then_hold(*arguments):
+        number = seal(*arguments)
+        embedded.hold(session_id="s", reason="late")
+        return number
+
+    monkeypatch.setattr(orders, "seal", then_hold)
+    with pytest.raises(Held, match="only a part was erased"):
+        embedded.erase(session_id="s", reason="asked")
+    assert contents(embedded, "s") == ["erased", "text"]
+
+
+def test_retention_that_takes_several_records_runs_to_its_end_beside_a_hold(embedded, monkeypatch):
+    embedded.log_steps([step("s"), step("kept"), step("s"), step("kept"), step("s")])
+    monkeypatch.setattr(orders, "_PIECE_BYTES", embedded._service.backend.log.keyring().max_step_bytes)
+    embedded.hold(session_id="kept", reason="a lawsuit")
+    embedded.set_retention(timedelta(microseconds=1))
+    assert [each["status"] for each in embedded.apply_retention()["erasures"]] == ["done"] * 3
+    assert contents(embedded, "s") + contents(embedded, "kept") == ["erased"] * 3 + ["text"] * 2

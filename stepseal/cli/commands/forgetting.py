@@ -7,7 +7,7 @@ import typer
 
 from stepseal import InvalidInput
 from stepseal.cli import shell
-from stepseal.cli.render.erasures import print_erased, print_erasures
+from stepseal.cli.render.erasures import counts_of, print_erased, print_erasures
 from stepseal.core.results.retention import Erased, Period
 from stepseal.core.text import as_line
 
@@ -51,9 +51,12 @@ def erase(
             with shell.progress("Looking" if dry else "Erasing"):
                 return opened.erase(audit_ids, subject_id=subject, session_id=session, reason=reason, dry_run=dry)
 
-        if not (dry_run or yes) and print_erased(run(True), stderr=True) and not _confirmed():
-            raise InvalidInput("nothing was erased. Answer yes, or add --yes")
-        result = run(dry_run)
+        result = run(dry_run or not yes)
+        if not (dry_run or yes) and any(counts_of(result).values()):
+            print_erased(result, stderr=True)
+            if not _confirmed():
+                raise InvalidInput("nothing was erased. Answer yes, or add --yes")
+            result = run(False)
     shell.print_json(result) if as_json else print_erased(result)
 
 

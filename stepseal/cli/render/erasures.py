@@ -10,20 +10,22 @@ from stepseal.core.text import as_line
 _SHOWN = 20
 
 
-def print_erased(result: Erased, stderr: bool = False) -> bool:
-    """Returns whether there is anything to erase."""
-    say = partial(shell.say, stderr=stderr)
-    counts = {
+def counts_of(result: Erased) -> dict[str, int]:
+    return {
         "step": result["steps"],
         "conflict": result["conflicts"],
         "rejected record": result["rejected"],
         "access record": result["access_records"],
     }
+
+
+def print_erased(result: Erased, stderr: bool = False) -> None:
+    say, counts = partial(shell.say, stderr=stderr), counts_of(result)
     if result["held"]:
         say(f"Holds keep {result['held']:,} entries that are past their period.", "yellow")
     if not any(counts.values()):
         say("Nothing to erase: nothing matches, or it was erased before.")
-        return False
+        return
     listed = ", ".join(f"{count:,} {name}{'s' * (count != 1)}" for name, count in counts.items() if count)
     say(f"{'Would erase' if result['dry_run'] else 'Erased'} {listed}.", "bold")
     if sessions := result["sessions"][:_SHOWN]:
@@ -31,6 +33,9 @@ def print_erased(result: Erased, stderr: bool = False) -> bool:
         say(f"Sessions: {', '.join(as_line(each, 80) for each in sessions)}{more}")
     if result["branches"]:
         say(f"Branches that may hold copies, and are discarded: {as_line(', '.join(result['branches']), 1000)}")
+    if result["unlabelled"]:
+        said = "Steps with no subject that stay in these sessions, and that --subject may not find afterwards"
+        say(f"{said}: {result['unlabelled']:,}. Read them, and name those that must go too.", "yellow")
     if result["dry_run"]:
         say("\nWhat would stay", "bold")
         say("  Session, step and subject ids, times and hashes; and copies elsewhere, such as backups and exports.")
@@ -51,7 +56,6 @@ def print_erased(result: Erased, stderr: bool = False) -> bool:
             say(f"    {each['audit_id']}  {as_line(each['session_id'], 80)}, step {each['step_number']}")
     for row in result["erasures"]:
         _print_state(row)
-    return True
 
 
 def print_erasures(rows: Sequence[ErasureRow]) -> None:

@@ -32,6 +32,7 @@ class Erased(TypedDict):
 
     `unsalted` and `keyed` count the entries whose hash, or whose id, can still confirm a guess. `branches` are those
     that are discarded. `held` counts what a hold kept from retention. Only a dry run looks for `repeats`.
+    `unlabelled` counts the steps with no subject that stay in a session which loses a subject's step.
     """
 
     dry_run: bool
@@ -44,6 +45,7 @@ class Erased(TypedDict):
     audit_ids: list[str]
     repeat_count: int
     repeats: list[Repeat]
+    unlabelled: int
     unsalted: int
     keyed: int
     held: int

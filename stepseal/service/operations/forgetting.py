@@ -151,6 +151,7 @@ def _summary(selection: Selection, dry_run: bool) -> Erased:
         "dry_run": dry_run,
         "repeat_count": 0,
         "repeats": [],
+        "unlabelled": selection.count_unlabelled(),
         "unsalted": 0,
         "held": 0,
         "branches": [],
@@ -162,10 +163,21 @@ def _summary(selection: Selection, dry_run: bool) -> Erased:
 def _seal(view: View, selection: Selection, blank: Order) -> list[int]:
     backend = view.backend
     policy, limit_bytes = backend.records.policy, backend.log.keyring().max_step_bytes
-    return [
-        orders.seal(backend, order, lambda: selection.refuse_held(policy().active_holds()))
-        for order in orders.orders(selection.db, policy(), blank, limit_bytes)
-    ]
+    numbers, due = list[int](), list(orders.orders(selection.db, policy(), blank, limit_bytes))
+    if len(due) > 1:
+        selection.note_owners()
+    try:
+        for order in due:
+            numbers.append(orders.seal(backend, order, lambda: selection.refuse_held(policy().active_holds())))
+    except Held:
+        if not numbers:
+            raise
+        finish(backend)
+        raise Held(
+            "a hold was placed during the erasure, so only a part was erased: "
+            "see `stepseal erasures` and `stepseal holds list`"
+        ) from None
+    return numbers
 
 
 def _finished(view: View, result: Erased, numbers: list[int]) -> Erased:
