@@ -3,7 +3,9 @@
 import pytest
 
 from stepseal import Ledger
+from stepseal.backend.resent import has_erased
 from stepseal.cli.main import main
+from stepseal.projections.store import erasing
 from tests.retention.contents import holding
 from tests.retention.test_erasure import SECRET, contents, three
 from tests.sites import step
@@ -47,3 +49,17 @@ def test_an_address_in_metadata_is_traced_to_other_steps(embedded):
     embedded.log_steps([step("quoting", "wrote to ann@example.org"), step("free", metadata=model)])
     repeats = embedded.erase(subject_id="ann", reason="asked", dry_run=True)["repeats"]
     assert [each["session_id"] for each in repeats] == ["quoting"]
+
+
+def test_a_conversation_that_speaks_during_its_erasure_is_protected_afterwards(embedded, monkeypatch):
+    audit_id, backend, rewrite = three(embedded), embedded._service.backend, erasing.with_erasures
+
+    def asked_meanwhile(*arguments):
+        unpublished = rewrite(*arguments)
+        has_erased(backend, "s")
+        return unpublished
+
+    monkeypatch.setattr(erasing, "with_erasures", asked_meanwhile)
+    embedded.erase([audit_id], reason="a leak")
+    embedded.log_step(**step("s", SECRET, metadata={"resent": True}))
+    assert embedded.search(SECRET) == []
