@@ -59,6 +59,7 @@ async def read_body(request: Request, limit_bytes: int) -> bytes:
     try:
         async with request.state.turn.aside():
             async for chunk in request.stream():
+                request.state.turn.hold(len(chunk))
                 chunks.append(chunk)
                 if (size := size + len(chunk)) > limit_bytes:
                     raise too_large

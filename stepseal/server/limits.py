@@ -15,6 +15,7 @@ MAX_PAGE_STEPS = 10_000
 REQUESTS_PER_S = 500
 WRITING_PLACES, READING_PLACES = 32, 16  # Requests that are worked on at once.
 MAX_WAITING = 256  # For a place of each kind.
+MAX_HELD_BYTES = 2**30  # Of the bodies of each kind, whether they are arriving, waiting or being worked on.
 SENDING_S, CLIENT_BYTES = 15, 16 * 2**10  # A client must finish its request, or send this much of it, in this time.
 RECEIVING_S = 60  # And must take some of a response in this.
 

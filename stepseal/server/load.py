@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from stepseal.core.errors import LogUnavailable
-from stepseal.server.limits import MAX_WAITING
+from stepseal.server.limits import MAX_HELD_BYTES, MAX_WAITING
 
 
 class Lane:
@@ -17,7 +17,7 @@ class Lane:
     """
 
     def __init__(self, places: int, timeout_s: float) -> None:
-        self.timeout_s = timeout_s
+        self.timeout_s, self.held_bytes = timeout_s, 0
         self._places, self._waiting = asyncio.Semaphore(places), 0
         self._working: set[asyncio.Task[Response]] = set()  # The event loop keeps no task alive.
 
@@ -25,6 +25,7 @@ class Lane:
         def finished(task: asyncio.Task[Response]) -> None:
             self._working.discard(task)
             turn.leave()
+            self.held_bytes -= turn.held_bytes
             if not task.cancelled():
                 task.exception()  # Its request may have been answered long ago.
 
@@ -64,6 +65,14 @@ class Turn:
 
     def __init__(self, lane: Lane, clock: asyncio.Timeout) -> None:
         self._lane, self._clock, self._held = lane, clock, False
+        self.held_bytes = 0
+
+    def hold(self, size_bytes: int) -> None:
+        """Count part of the body, which stays in memory until the request's work ends."""
+        if self._lane.held_bytes + size_bytes > MAX_HELD_BYTES:
+            raise LogUnavailable("the server holds too many uploads already, so this one was not begun; try again")
+        self._lane.held_bytes += size_bytes
+        self.held_bytes += size_bytes
 
     async def take(self) -> None:
         await self._lane.enter()

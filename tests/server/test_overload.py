@@ -98,6 +98,17 @@ def test_a_slow_upload_holds_no_place_and_is_not_hurried(narrow):
         assert first.recv(12) == b"HTTP/1.1 200"
 
 
+def test_uploads_share_one_limit_of_memory_and_give_it_back(narrow, monkeypatch):
+    monkeypatch.setattr(load, "MAX_HELD_BYTES", 1000)
+    with connect(narrow) as slow:
+        slow.sendall(POST.format("/v1/steps", narrow.token("admin"), 2000).encode() + b" " * 990)
+        until(lambda: narrow.app.state.writing.held_bytes == 990)
+        refused = write(narrow)
+        assert (refused.status_code, "too many uploads" in refused.text) == (503, True)
+    until(lambda: narrow.app.state.writing.held_bytes == 0)
+    assert write(narrow).status_code == 200
+
+
 @pytest.fixture
 def impatient(embedded, monkeypatch):
     monkeypatch.setattr(Connection, "tick_s", 0.04)
