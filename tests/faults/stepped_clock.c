@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/time.h>
+#include <threads.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -55,4 +56,10 @@ int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *mutex, co
     int result = real_timedwait(condition, mutex, &end);
     if (result != ETIMEDOUT || !(sliced || *step_s < before)) return result;
     return pthread_cond_timedwait(condition, mutex, until);
+}
+
+/* librdkafka waits with this. glibc's own would call the real function above, and so spin or hang for the whole step. */
+int cnd_timedwait(cnd_t *condition, mtx_t *mutex, const struct timespec *until) {
+    int result = pthread_cond_timedwait((pthread_cond_t *)condition, (pthread_mutex_t *)mutex, until);
+    return result == ETIMEDOUT ? thrd_timedout : result ? thrd_error : thrd_success;
 }
