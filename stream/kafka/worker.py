@@ -92,6 +92,8 @@ class Worker:
         with (
             tempfile.TemporaryDirectory() as unused,  # Faust insists on a folder for tables.
             patch("aiokafka.consumer.fetcher.MemoryRecords", _WholeFetch),
+            # It only logs about acks, which are off, and it crashes on a partition that has just been reassigned.
+            patch("faust.transport.drivers.aiokafka.Consumer.verify_event_path", lambda *_: None),
         ):
             asyncio.run(self._run(unused))
         self.log.close()
