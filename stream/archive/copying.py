@@ -39,7 +39,7 @@ def copy(log: Log, source: str, archive: Archive, progress: Callable[[int], None
         index, tag = archive.tagged_index() or (None, None)
         try:
             copied = _Copy(log, source, archive, progress, index, tag, adopt).run()
-        except (_Overtaken, Missing):  # The winner's sweep makes objects go missing.
+        except (LogUnavailable, Missing):  # The winner's sweep makes objects go missing, even as they are put.
             if ((now := archive.tagged_index()) and now[1]) == tag:
                 raise
             archive.sweep()

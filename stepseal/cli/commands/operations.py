@@ -183,6 +183,6 @@ def restore(
         then = "Put its keys in the folder `keys` there, or name them in STEPSEAL_KEYS, and run"
     erased = f", and erased {done.erased:,} of them again" if done.erased else ""
     shell.say(f"Restored {done.entries:,} entries{erased}. {then} `stepseal rebuild`.")
-    shell.say("Holds, retention periods and revocations are as they were in the copy. Make any later ones again.")
+    shell.say("Holds, retention periods and revocations are as they were in the copy. Repeat any later ones.")
     if done.warning:
         shell.say(f"Warning: {as_text(done.warning)}", "yellow", stderr=True)
