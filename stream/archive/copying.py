@@ -29,10 +29,6 @@ class Copied(NamedTuple):
     keyrings: list[Keyring]  # At the end of each partition.
 
 
-class _Overtaken(LogUnavailable):
-    pass
-
-
 def copy(log: Log, source: str, archive: Archive, progress: Callable[[int], None], adopt: bool = False) -> Copied:
     """`source` names this copy of the log. With `adopt`, an archive that was made from another is made again."""
     while True:
@@ -128,7 +124,7 @@ class _Copy:
         self._archive.objects.swap(INDEX, data, self._tag)
         stored, self._tag = self._archive.objects.get(INDEX) or (b"", None)
         if stored != data:
-            raise _Overtaken(f"{self._archive.location} did not take the new index")
+            raise LogUnavailable(f"{self._archive.location} did not take the new index")
         self._index.version, self._uncommitted = self._index.version + 1, 0
 
 
